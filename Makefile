@@ -30,7 +30,7 @@ $(BIN)/pip:
 
 $(READY): pyproject.toml compat/pyproject.toml $(CONSTRAINTS) | $(BIN)/pip
 	rm -f $(VENV)/.ready*
-	$(BIN)/pip install --quiet -c $(CONSTRAINTS) -e '.[dev]' -e compat $(ALSO)
+	$(BIN)/pip install --quiet -c $(CONSTRAINTS) -e '.[dev,dry-run]' -e compat $(ALSO)
 	touch $@
 
 demo: setup

@@ -1,4 +1,4 @@
-"""The networks that the benchmarks time. They have no dropout, so that values compare."""
+"""The networks that the benchmarks time. Values are compared with dropout off."""
 
 import torch
 import torch.nn.functional as F
@@ -71,12 +71,16 @@ def separable_net() -> nn.Module:
 class Encoder(nn.Module):
     """A BERT-like classifier."""
 
-    def __init__(self, words: int, width: int, depth: int, length: int = 128) -> None:
+    def __init__(
+        self, words: int, width: int, depth: int, length: int = 128, dropout: float = 0
+    ) -> None:
         super().__init__()
         self.words = nn.Embedding(words, width)
         self.places = nn.Parameter(torch.randn(length, width))
         layers = (
-            nn.TransformerEncoderLayer(width, width // 64, 4 * width, 0, "gelu", batch_first=True)
+            nn.TransformerEncoderLayer(
+                width, width // 64, 4 * width, dropout, "gelu", batch_first=True
+            )
             for _ in range(depth)
         )
         self.layers, self.head = nn.Sequential(*layers), nn.Linear(width, 10)

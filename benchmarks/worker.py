@@ -103,17 +103,17 @@ class Trainer:
             self.model = torch.compile(self.model, backend=compiler)
         self.spent = {"record": 0.0, "dispatch": 0.0}
 
-    def _loss(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    def _loss(self, model: Any, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         if not self.work.amp:
-            return F.cross_entropy(self.model(x), y)
+            return F.cross_entropy(model(x), y)
         with torch.autocast(x.device.type, torch.float16):
-            return F.cross_entropy(self.model(x), y)
+            return F.cross_entropy(model(x), y)
 
     def step(self, index: int) -> torch.Tensor:
         start = time.thread_time()
         x, y = (tensor.to(self.backend.device) for tensor in self.batches[index % 8])
         with torch.set_grad_enabled(self.optimizer is not None):
-            loss = self._loss(x, y)
+            loss = self._loss(self.model, x, y)
         if self.optimizer:
             self.optimizer.zero_grad()
             self.scaler.scale(loss).backward()
@@ -123,6 +123,15 @@ class Trainer:
         self.backend.end_step()
         self.spent["record"] += recorded - start
         self.spent["dispatch"] += time.thread_time() - recorded
+        return loss
+
+    def loss_without_dropout(self) -> float:
+        """Each contender draws masks of its own."""
+        x, y = (tensor.to(self.backend.device) for tensor in self.batches[2])
+        with torch.no_grad():
+            self.work.model.eval()
+            loss = self._loss(self.work.model, x, y).item()
+            self.work.model.train()
         return loss
 
     def time(self, steps: int) -> dict[str, float]:
@@ -149,6 +158,8 @@ def main(name: str, target: str, compiler: str = "") -> None:
         check = trainer.step(index).item()
         ends.append(time.perf_counter() - start)
     cold_peak = peak_data_mb() - baseline
+    if any(isinstance(m, torch.nn.Dropout) and m.p for m in trainer.work.model.modules()):
+        check = trainer.loss_without_dropout()
     trainer.time(2)
     forget_peak_memory()
     warm = {"check": check, "first_step_s": ends[0], "third_step_s": ends[2]}

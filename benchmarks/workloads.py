@@ -61,7 +61,7 @@ EVERYWHERE: Table = CORE | {
 CUDA_ONLY: Table = {
     "mnist_amp": lambda: Workload(models.digit_net(), _numbers(32, 1, 28, 28), _MOMENTUM, True),
     "bert_amp": lambda: Workload(
-        models.Encoder(30522, 768, 12), _tokens(30522, 30, 128), _GENTLE_ADAMW, True
+        models.Encoder(30522, 768, 12, dropout=0.1), _tokens(30522, 30, 128), _GENTLE_ADAMW, True
     ),
     "resnet18_infer": lambda: Workload(models.resnet(18).eval(), _numbers(64, 3, 224, 224)),
     "resnet50_infer": lambda: Workload(models.resnet(50).eval(), _numbers(64, 3, 224, 224)),

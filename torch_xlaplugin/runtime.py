@@ -110,12 +110,12 @@ def addressable_device_count() -> int:
 
 def global_runtime_device_count() -> int:
     """The number of devices that the platform has, in all the processes. A mesh has them all."""
-    return len(_client.devices())
+    return _client.device_count()
 
 
 def addressable_runtime_device_count() -> int:
     """The number of those that belong to this process."""
-    return _client.device().client.local_device_count()
+    return _client.device_count() // process_count()
 
 
 def initialize_cache(path: str | os.PathLike[str], readonly: bool = False) -> None:

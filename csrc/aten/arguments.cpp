@@ -49,11 +49,14 @@ std::optional<c10::Scalar> slot_value(const c10::IValue& argument, bool allowed)
 
 Arguments::Arguments(const void* op, c10::ArrayRef<c10::IValue> stack, const Policy& policy) {
   key.append({reinterpret_cast<int64_t>(op),
-              static_cast<int64_t>(c10::get_default_dtype_as_scalartype())});
+              static_cast<int64_t>(c10::get_default_dtype_as_scalartype()),
+              at::globalContext().deterministicAlgorithms()});
   if (policy.precision) {
-    for (auto kind : {at::Float32Op::MATMUL, at::Float32Op::CONV}) {
-      auto precision = at::globalContext().float32Precision(at::Float32Backend::CUDA, kind);
-      key.push_back(static_cast<int64_t>(precision));
+    // The flags that `_lowering.handwritten.current_precision` reads.
+    for (auto [backend, kind] : {std::pair{at::Float32Backend::CUDA, at::Float32Op::MATMUL},
+                                 std::pair{at::Float32Backend::CUDA, at::Float32Op::CONV},
+                                 std::pair{at::Float32Backend::MKLDNN, at::Float32Op::MATMUL}}) {
+      key.push_back(static_cast<int64_t>(at::globalContext().float32Precision(backend, kind)));
     }
   }
   for (size_t i = 0; i < stack.size(); ++i) {

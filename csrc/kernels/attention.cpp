@@ -1,4 +1,6 @@
 // Sends scaled_dot_product_attention to one fused operator, which torch would otherwise decompose.
+#include "kernels/attention.h"
+
 #include <ATen/Context.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/native/transformers/attention.h>
@@ -6,8 +8,8 @@
 namespace at::native {
 namespace {
 
-// The decomposition stays for dropout, broadcast batches, and masks that need a gradient. It also
-// words the errors.
+// The decomposition stays for broadcast batches and masks that need a gradient, and for dropout
+// except in half precision on an accelerator. It also words the errors.
 int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& value,
                          const std::optional<Tensor>& mask, double dropout, bool is_causal,
                          std::optional<double>, bool enable_gqa) {
@@ -21,7 +23,9 @@ int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& v
                        : query.sym_size(1) == key.sym_size(1));
   };
   bool masked = mask && mask->defined();
-  bool fused = globalContext().userEnabledOverrideableSDP() && dropout == 0 &&
+  bool dropout_fits = dropout == 0 || (xlaplugin::fuses_attention_dropout && dropout > 0 &&
+                                       dropout < 1 && query.element_size() == 2);
+  bool fused = globalContext().userEnabledOverrideableSDP() && dropout_fits &&
                query.is_floating_point() && fits(query) && fits(key) && fits(value) &&
                heads_fit() && !(masked && (mask->requires_grad() || mask->dim() > 4 || is_causal));
   return static_cast<int64_t>(fused ? SDPBackend::overrideable : SDPBackend::math);

@@ -8,6 +8,7 @@
 #include "aten/recorder.h"
 #include "aten/statistics.h"
 #include "device/device.h"
+#include "kernels/attention.h"
 #include "python/bindings.h"
 #include "trace/trace.h"
 
@@ -51,6 +52,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("stop_releasing", stop_releasing);
   module.def("dtype_of", [](int code) { return dtype_object(static_cast<c10::ScalarType>(code)); });
   module.def("default_generator", [] { return default_generator(); });
+  module.def("fuse_attention_dropout", [](bool fuse) { fuses_attention_dropout = fuse; });
 
   module.def("counters", nonzero_counters);
   module.def("clear_counters", clear_counters);

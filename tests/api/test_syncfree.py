@@ -139,3 +139,33 @@ def test_a_schedule_stops_compiling(name):
         schedule.step()
         compiles.append(samples("CompileTime"))
     assert compiles[-1] == compiles[2]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "options"),
+    [
+        (syncfree.AdamW, torch.optim.AdamW, {}),
+        (syncfree.SGD, torch.optim.SGD, {"momentum": 0.9, "dampening": 0.5}),
+        (torch.optim.AdamW, torch.optim.AdamW, {"fused": True}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:The xla device has recompiled")
+def test_counts_stay_apart_as_parameters_come_and_go(ours, theirs, options):
+    """They share one storage on the device, also through a copy and a checkpoint."""
+    starts = torch.randn(4, 3)
+    pairs = [
+        kind([start.to(device, copy=True).requires_grad_() for start in starts], lr=0.1, **options)
+        for kind, device in ((ours, XLA), (theirs, "cpu"))
+    ]
+    for turn, stepped in enumerate([(0, 1, 2), (0, 2), (1,), (0, 1, 2), (2, 3), (0, 1, 2, 3)] * 2):
+        grads = torch.randn(4, 3)
+        for optimizer in pairs:
+            for index, param in enumerate(optimizer.param_groups[0]["params"]):
+                param.grad = grads[index].to(param.device) if index in stepped else None
+            optimizer.step()
+        if turn == 2:
+            pairs[0] = copy.deepcopy(pairs[0])
+        if turn == 7:
+            pairs[0].load_state_dict(pairs[0].state_dict())
+    assert_close(*(optimizer.param_groups[0]["params"] for optimizer in pairs))
+    assert_close(*(optimizer.state_dict()["state"] for optimizer in pairs))

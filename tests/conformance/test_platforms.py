@@ -1,9 +1,13 @@
-"""Every hand-written operator lowers for the accelerators. This needs none, and runs nothing."""
+"""Every hand-written operator lowers for the accelerators. This needs none, and runs nothing.
+
+With COMPILE_FOR=h100, or another GPU that dry_run knows, XLA also compiles each for that GPU.
+"""
 
 import collections
 import contextlib
 import functools
 import itertools
+import os
 import re
 import warnings
 
@@ -14,7 +18,9 @@ import samples
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_xlaplugin._lowering import builder, handwritten, inference, schemas
+from torch_xlaplugin._dry_run import gpus
+from torch_xlaplugin._executor.partitioning import ranks_sharding
+from torch_xlaplugin._lowering import builder, handwritten, inference, native, schemas
 from torch_xlaplugin._lowering.call import Call
 from torch_xlaplugin._lowering.registry import LOWERINGS
 from torch_xlaplugin._lowering.specs import NotLowerable, Number, Operand, leaves, map_leaves
@@ -96,11 +102,20 @@ def calls():
     return collector.calls
 
 
-def _traced(op, arguments):
+def _traced(op, arguments, **placement):
     body = handwritten.body(LOWERINGS[op], arguments, inference.infer(op, arguments))
     call = Call(op._schema.name, arguments, body)
     scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in call.scalars]
-    return jax.jit(call.emit).trace(call.operands, scalars)
+    return jax.jit(call.emit, **placement).trace(call.operands, scalars)
+
+
+def _compile(op, arguments, gpu):
+    is_collective = op is torch.ops.xlaplugin.collective.default
+    devices = gpus.devices(gpu, arguments[3] if is_collective else 1)
+    there = ranks_sharding(devices)
+    with native.lowering_for(devices[0]):
+        lowered = _traced(op, arguments, in_shardings=there, out_shardings=there).lower()
+    lowered.compile({"xla_gpu_autotune_level": 0})
 
 
 @pytest.mark.parametrize("name", sorted({_name(op) for op in LOWERINGS}))
@@ -114,3 +129,5 @@ def test_lowers_for_cuda_and_tpu(calls, name):
             pytest.fail("No call reaches this lowering. Add one to extra_calls.py.")
         for platform in ("cuda", "tpu"):
             assert not _CPU_ONLY.search(traced.lower(lowering_platforms=(platform,)).as_text())
+        if gpu := os.environ.get("COMPILE_FOR"):
+            _compile(op, arguments, gpus.GPUS[gpus.find(gpu)])

@@ -228,7 +228,8 @@ CUDA = JAX | {"jax-cuda13-plugin": "0.10.2", "jax-cuda13-pjrt": "0.10.2"}
         (JAX, "580.65.06", ["plugin"]),
         (CUDA | {"jax-cuda13-plugin": "0.9.0"}, "580.65.06", ["plugin"]),
         (CUDA, "550.54.15", ["driver"]),
-        (CUDA, None, ["driver"]),
+        (CUDA | {"nvidia-cudnn-cu13": "9.24.0.43"}, None, ["driver"]),
+        (CUDA, None, []),
         (CUDA | {"nvidia-cuda-cupti-cu12": "12.8.90"}, "580.65.06", ["CUPTI"]),
     ],
 )

@@ -16,6 +16,7 @@ import torch
 
 import torch_xlaplugin
 from torch_xlaplugin.__main__ import _parser
+from torch_xlaplugin._dry_run import command
 
 RECORDS = Path(__file__).with_name("api")
 ADDED = RECORDS / "added.txt"
@@ -113,6 +114,7 @@ def current():
     return {
         *map(describe, _names()),
         *_commands(_parser(), "python -m torch_xlaplugin"),
+        *_commands(command.parser(), "python -m torch_xlaplugin.debug.dry_run"),
         *_variables(),
         *(f"extra: {name}" for name in project["optional-dependencies"]),
     }

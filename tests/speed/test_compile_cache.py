@@ -10,7 +10,9 @@ import torch
 from support import XLA, run_python, samples
 
 from torch_xlaplugin import runtime
-from torch_xlaplugin._executor import compiler, disk_cache, programs
+from torch_xlaplugin._executor import compiler, disk_cache, partitioning, programs
+from torch_xlaplugin._extension import _C
+from torch_xlaplugin._lowering.graph import Graph
 from torch_xlaplugin.debug import metrics
 
 
@@ -123,7 +125,8 @@ def test_the_memory_holds_a_bounded_number_of_programs(monkeypatch):
 
 def test_the_users_xla_flags_win(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--xla_allow_excess_precision=true")
-    assert "xla_allow_excess_precision" not in compiler.options()
+    target = partitioning.choose(Graph(_C.pending()), None)
+    assert "xla_allow_excess_precision" not in compiler.options(target)
 
 
 @pytest.mark.parametrize("terminal", [True, False])

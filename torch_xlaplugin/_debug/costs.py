@@ -25,7 +25,7 @@ def flops(program: Program) -> float | None:
 
 def devices(program: Program) -> int:
     """How many share its arithmetic. Those that are made of one CPU have one peak between them."""
-    is_spread = isinstance(program.target, Sharded) and client.platform() != "CPU"
+    is_spread = isinstance(program.target, Sharded) and client.platform_of(client.device()) != "CPU"
     return len(program.target.devices) if is_spread else 1
 
 
@@ -41,14 +41,14 @@ def product_dtype(programs: Iterable[Program]) -> str:
     """The narrowest float that the programs compute with, which has the highest peak."""
     calls = (node.call for program in programs for node in program.graph.nodes)
     used = {spec.dtype.name for call in calls for spec in call.results}
-    is_cpu = client.platform() == "CPU"
+    is_cpu = client.platform_of(client.device()) == "CPU"
     return next((d for d in ("bfloat16", "float16") if d in used and not is_cpu), "float32")
 
 
 @functools.cache
 def measured_peak(dtype: str) -> float:
     """FLOP/s in the fastest of some large matrix products."""
-    size = 1024 if client.platform() == "CPU" else 8192
+    size = 1024 if client.platform_of(client.device()) == "CPU" else 8192
     matrix = jnp.ones((size, size), dtype, device=client.device())
     product = jax.jit(jnp.matmul)
     product(matrix, matrix).block_until_ready()

@@ -36,7 +36,9 @@ def _cuda_mismatches(major: int, versions: Mapping[str, str], driver: str | None
                 f"{versions['jaxlib']}. Run `pip install 'jax[cuda{major}]=={versions['jax']}'`."
             )
     if driver is None:
-        yield f"driver: the CUDA {major} plugin is installed, but no NVIDIA driver is loaded."
+        # With no cuDNN beside it, the plugin is there for dry runs.
+        if f"nvidia-cudnn-cu{major}" in versions:
+            yield f"driver: the CUDA {major} plugin is installed, but no NVIDIA driver is loaded."
     elif int(driver.partition(".")[0]) < _OLDEST_DRIVER.get(major, 0):
         yield (
             f"driver: CUDA {major} needs NVIDIA driver {_OLDEST_DRIVER[major]} or later, but this "

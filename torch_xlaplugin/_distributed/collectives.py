@@ -47,7 +47,7 @@ def _connect(group: Group) -> None:
     start_pending()
     executor.settle()
     peers.exchange(b"", group)
-    local = partitioning.ranks_sharding()
+    local = partitioning.ranks_sharding(client.rank_devices())
     options: Any = {"kind": "all_reduce:sum", "ranks": size(), "members": list(group), "peers": []}
     greet = jax.jit(lambda x: lowering.collective(x, [x], **options), out_shardings=local)
     lowered = greet.lower(jax.ShapeDtypeStruct((), np.int32, sharding=local))

@@ -1,5 +1,7 @@
 """Starts one process for each device of this host, and ends them all when one fails."""
 
+import json
+import math
 import os
 import socket
 import subprocess
@@ -10,43 +12,75 @@ from typing import Any
 import torch.distributed as dist
 import torch.multiprocessing
 
-from torch_xlaplugin._distributed import hosts, peers, world
+from torch_xlaplugin._distributed import chips, hosts, peers, world
 from torch_xlaplugin._executor import client
 
 # Between the first failure and SIGTERM, and again before SIGKILL.
 _GRACE_SECONDS = 3
 
-_PROBE = "import jax, sys; d = jax.devices(sys.argv[1] or None); print(d[0].platform, len(d))"
+_PROBE = """
+import jax, json, sys
+found = jax.local_devices(backend=sys.argv[1] or None)
+places = [getattr(device, "coords", [device.id]) for device in found]
+print(json.dumps([found[0].platform, jax.process_count(), places]))
+"""
+
+
+def _probe(platform: str) -> tuple[str, int, list[list[int]]]:
+    """Asks another process about accelerators, since a runtime keeps the devices that it opens."""
+    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    command = [sys.executable, "-c", _PROBE, platform]
+    probe = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if probe.returncode:
+        client.device()  # It fails likewise, and says why.
+        raise RuntimeError(f"JAX could not count the devices: {probe.stderr}")
+    return json.loads(probe.stdout.splitlines()[-1])
+
+
+def _tpu_ranks(machines: int, places: list[list[int]], count: int | None) -> list[dict[str, str]]:
+    # The two cores of an older chip are devices at one place.
+    grid = [len(set(axis)) for axis in zip(*places, strict=True)]
+    total = math.prod(grid)
+    if machines > 1:
+        raise NotImplementedError(
+            f"launch serves the TPU chips of one host, but this slice has {machines}. Use SPMD."
+        )
+    if count not in (None, total):
+        raise ValueError(f"On a host with {total} TPU chips, nprocs is 1 or {total}, not {count}.")
+    return chips.tpu_variables(grid, peers.free_ports(total))
+
+
+def _ranks(count: int | None) -> list[dict[str, str]]:
+    """For each process to start, the variables that are its own."""
+    platform, available = (client.requested() or "").lower(), 1
+    if platform != "cpu":
+        platform, machines, places = _probe(platform)
+        if platform == "tpu":
+            return _tpu_ranks(machines, places, count)
+        available = len(places)
+    if platform == "cpu":
+        available = client.cpu_devices() or 1
+    if count is not None and count > available:
+        raise ValueError(
+            f"nprocs={count} needs a device for each process, but there are {available}. On "
+            f"the CPU, set CPU_NUM_DEVICES={count}."
+        )
+    return [{}] * (count or available)
 
 
 def device_count() -> int:
-    """Asks another process about accelerators, since a runtime keeps the devices that it opens."""
-    platform, count = (client.requested() or "").lower(), 1
-    if platform != "cpu":
-        probe = subprocess.run([sys.executable, "-c", _PROBE, platform], capture_output=True)
-        if probe.returncode:
-            client.device()  # It fails likewise, and says why.
-            raise RuntimeError(f"JAX could not count the devices: {probe.stderr.decode()}")
-        platform, found = probe.stdout.decode().split()[-2:]
-        count = int(found)
-    if platform == "cpu":
-        return client.cpu_devices() or 1
-    if platform == "tpu" and count > 1:
-        raise NotImplementedError(
-            f"launch cannot give each of {count} TPU devices a process. Use SPMD, or one device."
-        )
-    return count
+    return len(_ranks(None))
 
 
 def _run_rank(
-    index: int, function: Callable[..., Any], args: Sequence[Any], shared: dict[str, str]
+    index: int, function: Callable[..., Any], args: Sequence[Any], variables: list[dict[str, str]]
 ) -> None:
     if client.is_started():
         raise RuntimeError(
             "The script uses the xla device while it is imported, before this process has a rank. "
             "Move that into the function that is launched."
         )
-    os.environ.update(shared, RANK=str(index), LOCAL_RANK=str(index))
+    os.environ.update(variables[index], RANK=str(index), LOCAL_RANK=str(index))
     peers.store()
     hosts.has_failed = True
     try:
@@ -68,14 +102,8 @@ def spawn(
     if (me := world.current()).size > 1:
         function(me.rank, *args)  # torchrun has started the ranks.
         return
-    if count != 1:
-        available = device_count()
-        if count is not None and count > available:
-            raise ValueError(
-                f"nprocs={count} needs a device for each process, but there are {available}. On "
-                f"the CPU, set CPU_NUM_DEVICES={count}."
-            )
-        count = count or available
+    own = [{}] if count == 1 else _ranks(count)
+    count = len(own)
     if count == 1:
         function(0, *args)
         return
@@ -97,8 +125,9 @@ def spawn(
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "CPU_NUM_DEVICES": "1",
     }
+    variables = [shared | each for each in own]
     ranks = torch.multiprocessing.start_processes(
-        _run_rank, (function, args, shared), count, join=False, start_method=start_method
+        _run_rank, (function, args, variables), count, join=False, start_method=start_method
     )
     try:
         while not ranks.join(grace_period=_GRACE_SECONDS):

@@ -41,7 +41,7 @@ def spec_of(tensor: torch.Tensor) -> Spec | None:
     if (spec := marked_spec(tensor)) is not None:
         return spec
     buffer = _C.peek(tensor)
-    return placements.spec_of(buffer.sharding) or None if isinstance(buffer, jax.Array) else None
+    return placements.spec_of(buffer.sharding) or None if hasattr(buffer, "sharding") else None
 
 
 def constrain(tensor: torch.Tensor, spec: Spec) -> None:

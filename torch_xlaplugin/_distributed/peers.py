@@ -3,6 +3,7 @@
 All of it goes through torch's key-value store. XLA's own runtime carries the tensors.
 """
 
+import contextlib
 import functools
 import json
 import os
@@ -19,7 +20,7 @@ import jax
 import torch.distributed as dist
 
 from torch_xlaplugin import _settings
-from torch_xlaplugin._distributed import world
+from torch_xlaplugin._distributed import chips, world
 
 Group = tuple[int, ...]
 
@@ -124,18 +125,24 @@ def exchange(payload: bytes, group: Group) -> list[bytes]:
     return payloads
 
 
-def _free_port() -> int:
-    with socket.create_server((LOOPBACK, 0)) as probe:
-        return probe.getsockname()[1]
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]
 
 
-def join() -> None:
-    """Makes the devices of all the processes one runtime. It must precede JAX's first use."""
+def join(takes_many: bool) -> bool:
+    """Makes the devices of all the processes one runtime. It must precede JAX's first use.
+
+    Says whether it has joined as the only rank that sees its GPUs, and yet taken just one.
+    """
     global _has_joined
     me = world.fix()
     if me.size == 1 or jax.distributed.is_initialized():
-        return
-    port = exchange(str(_free_port()).encode(), everyone())[0].decode()
+        return False
+    greeting = json.dumps([*free_ports(1), *chips.seat()]).encode()
+    answers = list(map(json.loads, exchange(greeting, everyone())))
+    port, seats = answers[0][0], [chips.Seat(*answer[1:]) for answer in answers]
     host = LOOPBACK if me.local_size == me.size else _settings.text("MASTER_ADDR")
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     # That service catches SIGTERM, with which a launcher ends the other ranks when one fails.
@@ -144,12 +151,13 @@ def join() -> None:
         address,
         me.size,
         me.rank,
-        local_device_ids=[me.local_rank] if me.local_size > 1 else None,
+        local_device_ids=chips.gpus_of(me.rank, seats, takes_many),
         cluster_detection_method="deactivate",
         coordinator_bind_address=address if host in (LOOPBACK, "localhost", "::1") else None,
         heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
     )
     _has_joined = True
+    return not takes_many and seats.count(seats[me.rank]) == 1
 
 
 def leave() -> None:

@@ -9,7 +9,7 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
@@ -26,14 +26,18 @@ from torch_xlaplugin._executor import client, disk_cache, statistics
 from torch_xlaplugin._executor.partitioning import Target
 from torch_xlaplugin._extension import _C
 from torch_xlaplugin._lowering.graph import Graph
-from torch_xlaplugin._lowering.native import CORES
+from torch_xlaplugin._lowering.native import CORES, lowering_for
 
 # Left on, XLA skips roundings to half precision that eager makes, and GradScaler looks for.
 _OPTIONS: dict[str, Any] = {"xla_allow_excess_precision": False}
 _PLATFORM_OPTIONS: dict[str, dict[str, Any]] = {
     # Without it XLA copies each donated weight that backward still reads when its update is ready.
     "CPU": {"xla_cpu_copy_insertion_use_region_analysis": True},
-    "CUDA": {"xla_gpu_enable_llvm_module_compilation_parallelism": True},
+}
+# The second keeps a deterministic scatter, such as an embedding's gradient, from becoming a loop.
+_DETERMINISTIC_CUDA_OPTIONS = {
+    "xla_gpu_deterministic_ops": True,
+    "xla_gpu_enable_scatter_determinism_expander": True,
 }
 
 _CACHE_FORMAT = 1
@@ -63,15 +67,18 @@ def lower(target: Target, constants: Sequence[Any], packs: Sequence[np.ndarray])
 
     step.__name__ = name_of(graph)
     specs = [jax.ShapeDtypeStruct((len(pack),), graph.scalars[pack[0]]) for pack in packs]
-    with jax.enable_x64(True):
+    with jax.enable_x64(True), lowering_for(target.devices[0]):
         return target.lower(step, specs)
 
 
-def options() -> dict[str, Any]:
+def options(target: Target) -> dict[str, Any]:
     """Our defaults, less those that the user has set."""
-    ours = _OPTIONS | _PLATFORM_OPTIONS.get(client.platform(), {})
+    platform = client.platform_of(target.devices[0])
+    ours = _OPTIONS | _PLATFORM_OPTIONS.get(platform, {})
+    if platform == "CUDA" and target.graph.deterministic:
+        ours |= _DETERMINISTIC_CUDA_OPTIONS
     theirs = set(re.findall(r"--(\w+)", _settings.text("XLA_FLAGS")))
-    return {name: value for name, value in ours.items() if name not in theirs}
+    return {name: value for name, value in ours.items() if name not in theirs} | {**target.options}
 
 
 @functools.cache
@@ -99,7 +106,7 @@ def _environment() -> str:
 def _cache_key(lowered: Any, target: Target) -> str:
     # The text has no locations. They hold Python stacks, which any edit of a script would change.
     devices = [(device.id, device.process_index) for device in target.devices]
-    described = lowered.as_text() + repr((_environment(), options(), devices))
+    described = lowered.as_text() + repr((_environment(), options(target), devices))
     return hashlib.sha256(described.encode()).hexdigest()
 
 
@@ -117,7 +124,7 @@ def _load(key: str, lowered: Any, target: Target) -> Any:
         return None
 
 
-def _compile(target: Target, constants: Sequence[Any], packs: Sequence[np.ndarray]) -> Any:
+def build(target: Target, constants: Sequence[Any], packs: Sequence[np.ndarray]) -> Any:
     begun = time.perf_counter_ns()
     lowered = lower(target, constants, packs)
     key = _cache_key(lowered, target)
@@ -126,7 +133,7 @@ def _compile(target: Target, constants: Sequence[Any], packs: Sequence[np.ndarra
         statistics.sample("PersistentCacheLoadTime", time.perf_counter_ns() - begun)
         return executable
     statistics.count("PersistentCacheMiss")
-    executable = lowered.compile(options() | target.options)
+    executable = lowered.compile(options(target))
     with contextlib.suppress(jax.errors.JaxRuntimeError):  # Not every program can be serialized.
         disk_cache.store(key, serialize_executable.serialize(executable)[0])
     if len(target.graph.nodes) >= _MIN_NODES_TO_TRIM:
@@ -137,13 +144,17 @@ def _compile(target: Target, constants: Sequence[Any], packs: Sequence[np.ndarra
     return executable
 
 
+# What makes each executable. A dry run puts its own here.
+builder: Callable[[Target, Sequence[Any], Sequence[np.ndarray]], Any] = build
+
+
 def start(target: Target, constants: Sequence[Any], packs: Sequence[np.ndarray]) -> Future[Any]:
     compiled: Future[Any] = Future()
 
     def run() -> None:
         try:
             with jax.enable_x64(True):
-                compiled.set_result(_compile(target, constants, packs))
+                compiled.set_result(builder(target, constants, packs))
         except Exception as error:
             compiled.set_exception(error)
 

@@ -1,8 +1,9 @@
 """Which devices a program runs on, and where its inputs and outputs lie."""
 
+import copy
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -53,7 +54,7 @@ def request(launch: _C.Launch, inputs: list[Any]) -> Request | None:
         return None
     specs: list[Spec] = [()] * len(inputs)
     for index, value in enumerate(inputs):
-        if isinstance(value, jax.Array):
+        if hasattr(value, "sharding"):
             if not placements.is_current(value.sharding):
                 value = inputs[index] = placements.moved(value)
                 launch.replace_input(index, value)
@@ -61,23 +62,30 @@ def request(launch: _C.Launch, inputs: list[Any]) -> Request | None:
     return Request(placements.order(), tuple(specs), launch.placements())
 
 
-@functools.cache
-def ranks_sharding() -> NamedSharding:
+def ranks_sharding(devices: Sequence[Any]) -> NamedSharding:
     """Each rank has a value of its own, which JAX is told is the same on all."""
-    firsts = {device.process_index: device for device in reversed(client.devices())}
-    devices = [firsts[rank] for rank in range(len(firsts))]
     return NamedSharding(Mesh(np.array(devices), (collectives.AXIS,)), PartitionSpec())
 
 
 class Target:
     """Where a program runs. Unless a subclass says otherwise, on this process's device alone."""
 
-    def __init__(self, graph: Graph) -> None:
+    options: Mapping[str, Any] = {}
+
+    def __init__(self, graph: Graph, devices: Sequence[Any]) -> None:
         self.graph = graph
-        self.devices = [client.device()]
-        self.options: dict[str, Any] = {}
-        self._sharding: jax.sharding.Sharding = SingleDeviceSharding(client.device())
         self._has_peers = world.current().size > 1
+        self._place(devices)
+
+    def _place(self, devices: Sequence[Any]) -> None:
+        self.devices = list(devices)
+        self._sharding: jax.sharding.Sharding = SingleDeviceSharding(devices[0])
+
+    def on(self, devices: Sequence[Any]) -> "Target":
+        """The same program for as many other devices."""
+        moved = copy.copy(self)
+        moved._place(devices)
+        return moved
 
     def _jit(self, step: Step) -> Any:
         # JAX pairs donated inputs with outputs of their shape in order, as the cut lists them.
@@ -117,12 +125,15 @@ class Target:
 class Ranks(Target):
     """It runs there too, but its collectives meet those in the other ranks' programs."""
 
+    options = RANKS_OPTIONS
+
     def __init__(self, graph: Graph) -> None:
-        super().__init__(graph)
-        self._sharding = ranks_sharding()
-        self.devices = list(ranks_sharding().mesh.devices)
-        self.options = RANKS_OPTIONS
+        super().__init__(graph, client.rank_devices())
         self._groups = [collectives.members_of(node.call) for node in graph.collectives]
+
+    def _place(self, devices: Sequence[Any]) -> None:
+        self.devices = list(devices)
+        self._sharding = ranks_sharding(devices)
 
     def lower(self, step: Step, packs: Sequence[jax.ShapeDtypeStruct]) -> Any:
         return partitioner.lower(self._jit(step), [*self.graph.inputs, *packs])
@@ -147,11 +158,10 @@ class Ranks(Target):
 class Sharded(Target):
     """XLA's partitioner spreads the program over all the devices."""
 
+    options = _SHARDED_OPTIONS
+
     def __init__(self, graph: Graph, request: Request) -> None:
-        super().__init__(graph)
-        self._mesh = placements.mesh()
-        self.devices = list(self._mesh.devices.flat)
-        self.options = _SHARDED_OPTIONS
+        super().__init__(graph, placements.mesh().devices.ravel().tolist())
         self._inputs = request.inputs
         self._communicates: bool | None = None
 
@@ -168,6 +178,10 @@ class Sharded(Target):
             return request.inputs[graph.donated[output]] if output < len(graph.donated) else None
 
         self._outputs = list(map(wanted, range(len(graph.outputs))))
+
+    def _place(self, devices: Sequence[Any]) -> None:
+        self.devices = list(devices)
+        self._mesh = placements.mesh_of(devices)
 
     def _sharding_of(self, spec: Spec | None) -> NamedSharding | None:
         """None leaves the choice to XLA."""
@@ -234,4 +248,4 @@ class Sharded(Target):
 def choose(graph: Graph, request: Request | None) -> Target:
     if request:
         return Sharded(graph, request)
-    return Ranks(graph) if graph.collectives else Target(graph)
+    return Ranks(graph) if graph.collectives else Target(graph, [client.device()])

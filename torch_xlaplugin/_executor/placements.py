@@ -43,6 +43,7 @@ def use_spmd() -> None:
     flag, given = "--xla_enable_hlo_sharding_v3", _settings.text("XLA_FLAGS")
     if flag not in given and given[:2] in ("", "--"):
         os.environ["XLA_FLAGS"] = f"{given} {flag}=false".strip()
+    client.open_all()
     _is_spmd = True
     _C.defer_uploads()
 
@@ -67,7 +68,7 @@ def primes(count: int) -> list[int]:
 
 @functools.cache
 def factors() -> tuple[int, ...]:
-    return tuple(primes(len(client.devices())))
+    return tuple(primes(client.device_count()))
 
 
 def is_sharded() -> bool:
@@ -87,10 +88,14 @@ def set_order(numbers: tuple[int, ...]) -> None:
         cached.cache_clear()
 
 
+def mesh_of(devices: Sequence[Any]) -> Mesh:
+    return Mesh(np.array(devices).reshape(factors()), sharding.axis_names(factors()))
+
+
 @functools.cache
 def mesh() -> Mesh:
-    devices = np.array(client.devices())[list(order())]
-    return Mesh(devices.reshape(factors()), sharding.axis_names(factors()))
+    devices = client.devices()
+    return mesh_of([devices[number] for number in order()])
 
 
 @functools.cache

@@ -182,7 +182,8 @@ def build(op: OpOverload, arguments: Sequence[Any]) -> Call:
     _check_dtypes(arguments)
     body, layouts = _body(op, arguments)
     precision = handwritten.current_precision() if uses_precision(op) else None
-    key = op, repr(arguments), repr(layouts), torch.get_default_dtype(), precision
+    modes = torch.get_default_dtype(), precision, torch.are_deterministic_algorithms_enabled()
+    key = op, repr(arguments), repr(layouts), modes
     # Nearly every schedule changes the learning rate, and to find that out would cost a compile.
     rates = [v for a, v in zip(op._schema.arguments, arguments, strict=True) if a.name == "lr"]
     return _calls.get(key) or _calls.setdefault(key, Call(op._schema.name, arguments, body, rates))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array, lax
 
 from torch_xlaplugin._lowering import checks
@@ -72,6 +73,7 @@ class Call:
         self.id = next(_ids)
         self.name = name
         self.arguments = list(arguments)
+        self.deterministic = torch.are_deterministic_algorithms_enabled()
         flat = list(leaves(arguments))
         self._operands = [item.spec for item in flat if isinstance(item, Operand)]
         slots = [item for item in flat if isinstance(item, Number) and item.index is not None]

@@ -60,6 +60,7 @@ class Graph:
             self.varying += [first + position for position in call.varying]
             self.checks += [(index, check) for check in call.checks]
         self.collectives = [node for node in self.nodes if node.call.name == COLLECTIVE.name()]
+        self.deterministic = any(isinstance(c, Call) and c.deterministic for c in calls.values())
         self.inputs = [inputs[index] for index in sorted(inputs)]
         self.outputs = list(islice(words, next(words)))
         self.donated = list(islice(words, next(words)))
@@ -91,14 +92,17 @@ class Graph:
         """
         values: list[Any] = []
         failures: list[Any] = []
-        scalars = _kept_apart(scalars)
+        apart = _kept_apart(scalars)
 
         def look_up(references: list[int]) -> list[Any]:
             return [values[v] if v >= 0 else inputs[~v] for v in references]
 
         for index, node in enumerate(self.nodes):
             with jax.named_scope(f"node{index}") if numbered else contextlib.nullcontext():
-                results, failed = node.call.emit(look_up(node.operands), scalars[node.scalars])
+                # Random values have no eager ones to match, and folding spares each GPU thread
+                # dropout's arithmetic on its probability, in float64.
+                own = (scalars if node.call.random else apart)[node.scalars]
+                results, failed = node.call.emit(look_up(node.operands), own)
             values += results
             failures += failed
         return look_up(self.outputs), failures

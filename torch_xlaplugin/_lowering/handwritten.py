@@ -31,9 +31,13 @@ _UNUSED = schemas.OPTIONS | {"generator"}
 def current_precision() -> Precision:
     """CUDA's flags rule on every platform. XLA:CPU computes in full float32 either way."""
 
+    flag = torch._C._get_fp32_precision_getter
+    # "medium" allows bfloat16 passes, which a TPU has. A GPU's fastest is TF32 either way.
+    is_medium = flag("mkldnn", "matmul") == "bf16"
+    reduced = lax.Precision.DEFAULT if is_medium else lax.Precision.HIGH
+
     def of(kind: str) -> lax.Precision:
-        tf32 = torch._C._get_fp32_precision_getter("cuda", kind) == "tf32"
-        return lax.Precision.HIGH if tf32 else lax.Precision.HIGHEST
+        return reduced if flag("cuda", kind) == "tf32" else lax.Precision.HIGHEST
 
     return Precision(of("matmul"), of("conv"))
 
@@ -151,6 +155,8 @@ def _run(
         keywords["given"] = {lowering.parameters[name].name: item for name, item in taken.items()}
     if "rng" in lowering.keywords:
         keywords["rng"] = values.rng()
+    if "seed" in lowering.keywords:
+        keywords["seed"] = values.seed
     if "precision" in lowering.keywords:
         keywords["precision"] = precision
     return _collect(lowering, given, layouts, lowering.function(**keywords))

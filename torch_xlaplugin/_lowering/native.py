@@ -25,8 +25,10 @@ _NONE, _TENSOR, _INT, _FLOAT, _BOOL, _INTS, _BOOLS = range(7)
 _MAX_SMALL_SUM = 1 << 14
 
 CORES = len(os.sched_getaffinity(0))
+ALL_GPUS = range(1000)
 
 _portable = ContextVar("portable", default=False)
+_capability: ContextVar[int] = ContextVar("capability", default=0)
 
 jax.ffi.register_ffi_target(
     _TARGET, jax.ffi.pycapsule(getattr(ctypes.CDLL(_C.__file__), _TARGET)), platform="cpu"
@@ -43,15 +45,27 @@ def portable() -> Iterator[None]:
         _portable.reset(token)
 
 
+@contextmanager
+def lowering_for(device: Any) -> Iterator[None]:
+    """Programs lowered in this block may use what only some GPUs have, if `device` has it."""
+    token = _capability.set(int(getattr(device, "compute_capability", "0").replace(".", "")))
+    try:
+        yield
+    finally:
+        _capability.reset(token)
+
+
 # A call is traced once and lowered many times, so the choice has to wait until lowering.
 _choice = Primitive("by_platform")
 _choice.multiple_results = True
-_choice.def_abstract_eval(lambda *_, forms, results: results)
+_choice.def_abstract_eval(lambda *_, results, **__: results)
 
 
-def _lower_choice(context: Any, *operands: Any, forms: Any, results: Any) -> Any:
+def _lower_choice(context: Any, *operands: Any, forms: Any, gpus: range, results: Any) -> Any:
     platforms = context.platforms or context.module_context.platforms
     table = dict(forms)
+    if _capability.get() not in gpus:
+        table.pop("cuda", None)
     specific = len(platforms) == 1 and platforms[0] in table and not _portable.get()
     return mlir.lower_fun(table[platforms[0] if specific else None])(context, *operands)
 
@@ -61,13 +75,19 @@ mlir.register_lowering(_choice, _lower_choice)
 Form = Callable[..., Sequence[Array]]
 
 
-def by_platform(operands: Sequence[Array], default: Form, **specific: Form | None) -> list[Array]:
-    """`default(*operands)`, or the form named for the platform, which must give the same."""
+def by_platform(
+    operands: Sequence[Array], default: Form, *, gpus: range = ALL_GPUS, **specific: Form | None
+) -> list[Array]:
+    """`default(*operands)`, or the form named for the platform, which must give the same.
+
+    The `cuda` form is for the compute capabilities in `gpus`, where 86 stands for 8.6.
+    """
     forms = [(platform, form) for platform, form in specific.items() if form]
     if not forms:
         return list(default(*operands))
     results = [jax.core.ShapedArray(r.shape, r.dtype) for r in jax.eval_shape(default, *operands)]
-    return _choice.bind(*operands, forms=((None, default), *forms), results=tuple(results))
+    table = (None, default), *forms
+    return _choice.bind(*operands, forms=table, gpus=gpus, results=tuple(results))
 
 
 def total(x: Array, axes: Sequence[int]) -> Array:

@@ -11,6 +11,7 @@ keyword-only parameters are filled in on request:
     out        shape and dtype of the result, or a list of them if there are several
     given      the arguments as `Operand`s and `Number`s, by parameter name: these have strides
     rng        a fresh `jax.random` key
+    seed       the int64 of which that key would be made
     precision  the `Precision` that torch's flags ask of float32 products
 
 A lowering raises `NotLowerable` for arguments that it leaves to the decompositions or the CPU.

@@ -39,6 +39,8 @@ def checked_index(device: _Device) -> int:
 
 
 def _lazy_init() -> None:
+    if client.platform() != "CPU":
+        _C.fuse_attention_dropout(True)
     if client.platform() == "CUDA":
         cuda_autocast.register()
 

@@ -20,7 +20,7 @@ _HOST = (DLDeviceType.kDLCPU, 0)
 
 def _device() -> tuple[DLDeviceType, int]:
     """DLPack has no name for a TPU, whose tensors are exported from the host."""
-    if client.platform() == "CUDA":
+    if client.platform_of(client.device()) == "CUDA":
         return DLDeviceType.kDLCUDA, client.device().local_hardware_id
     return _HOST
 

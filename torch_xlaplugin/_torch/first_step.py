@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from torch_xlaplugin._torch import step_counts
 from torch_xlaplugin.amp import syncfree
 
 # Not their subclasses, which may keep other state, or tell the first step by having none.
@@ -25,11 +26,12 @@ def _initial_state(optimizer: torch.optim.Optimizer, group: Any, param: torch.Te
         # Only without dampening is a buffer of zeros the same as none.
         has_buffer = group["momentum"] and not group["dampening"]
         return {"momentum_buffer": _zeros_like(param)} if has_buffer else {}
-    on_device = group["fused"] or group["capturable"]
     is_double = torch.get_default_dtype() == torch.float64 and not group["fused"]
     step = torch.zeros((), dtype=torch.float64 if is_double else torch.float32, device="cpu")
     names = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
     moments = {name: _zeros_like(param) for name in names}
+    # The counts of a fused optimizer go to the device together, later.
+    on_device = group["capturable"] and not group["fused"]
     return {"step": step.to(param.device) if on_device else step, **moments}
 
 
@@ -39,10 +41,14 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
     for group in optimizer.param_groups:
         if group["differentiable"] or group.get("momentum") == 0:
             continue
+        made = []
         for param in group["params"]:
             is_due = param.grad is not None and param.device.type == "xla"
             if is_due and (state := _initial_state(optimizer, group, param)):
                 optimizer.state[param] = state
+                made.append(state)
+        if made and group["fused"] and type(optimizer) in _ADAMS:
+            step_counts.pack(made, torch.device("xla"))
 
 
 def _upload_scaler_state() -> None:

@@ -1,7 +1,8 @@
 """Records the default step of torch's Adam and AdamW as one node.
 
 Their `_foreach_` form takes nine calls, and Python arithmetic for every parameter. On a small model
-that is a quarter of the host's time.
+that is a quarter of the host's time. With `fused=True` the update is one node already, and the
+step counts become another.
 """
 
 import functools
@@ -10,6 +11,8 @@ from typing import Any
 
 import torch
 
+from torch_xlaplugin._torch import step_counts
+
 Tensors = list[torch.Tensor]
 
 # Eager rounds half precision after each operator, and the fused form would not.
@@ -17,7 +20,7 @@ _DTYPES = (torch.float32, torch.float64)
 _NUMBERS = ("lr", "beta1", "beta2", "weight_decay", "eps")
 
 
-def _is_plain(params: Tensors, steps: Tensors, options: dict[str, Any]) -> bool:
+def _is_plain(params: Tensors, options: dict[str, Any]) -> bool:
     return (
         not torch.compiler.is_compiling()
         and bool(params)
@@ -25,24 +28,35 @@ def _is_plain(params: Tensors, steps: Tensors, options: dict[str, Any]) -> bool:
         and not (options["capturable"] or options["differentiable"])
         and all(isinstance(options[name], int | float) for name in _NUMBERS)
         and all(param.dtype in _DTYPES and not param.is_cpu for param in params)
-        and all(step.is_cpu for step in steps)
     )
+
+
+def _step(tensors: tuple[Tensors, ...], options: dict[str, Any], *more: str) -> None:
+    fused = torch._fused_adamw_ if options["decoupled_weight_decay"] else torch._fused_adam_
+    fused(*tensors, **{name: options[name] for name in (*_NUMBERS, "amsgrad", "maximize", *more)})
 
 
 def register() -> None:
     module: Any = importlib.import_module("torch.optim.adam")
-    by_foreach = module._multi_tensor_adam
+    by_foreach, by_fused = module._multi_tensor_adam, module._fused_adam
 
     @functools.wraps(by_foreach)
     def adam(*tensors: Tensors, **options: Any) -> None:
         params, steps = tensors[0], tensors[-1]
-        if not _is_plain(params, steps, options):
+        if not (_is_plain(params, options) and all(step.is_cpu for step in steps)):
             return by_foreach(*tensors, **options)
         # The counts stay on the CPU, as torch keeps them, and travel as the node's scalars.
         torch._foreach_add_(steps, torch.ones((), device="cpu"), alpha=1.0)
-        fused = torch._fused_adamw_ if options["decoupled_weight_decay"] else torch._fused_adam_
-        fused(*tensors, **{name: options[name] for name in (*_NUMBERS, "amsgrad", "maximize")})
+        _step(tensors, options)
         # Unlike the operators that it stands for, it does not tell autograd what it changed.
         torch.autograd.graph.increment_version(params)
 
-    module._multi_tensor_adam = adam
+    @functools.wraps(by_fused)
+    def fused_adam(*tensors: Tensors, **options: Any) -> None:
+        params, steps, found_inf = tensors[0], tensors[-1], options["found_inf"]
+        if not (_is_plain(params, options) and step_counts.are_packed(steps, params[0].device)):
+            return by_fused(*tensors, **options)
+        step_counts.advance(steps, None if found_inf is None else found_inf.reshape(()) != 0)
+        _step(tensors, options, "grad_scale", "found_inf")
+
+    module._multi_tensor_adam, module._fused_adam = adam, fused_adam

@@ -1,15 +1,15 @@
 """Scaled dot-product attention as one operator, so that no platform has to keep its scores."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import torch
 from jax import Array, ShapeDtypeStruct, lax
 
 from torch_xlaplugin._lowering import native
+from torch_xlaplugin._lowering.ops import _cudnn_attention
+from torch_xlaplugin._lowering.ops.random import survivors
 from torch_xlaplugin._lowering.registry import Precision, aten, infers, lowers
 from torch_xlaplugin._lowering.specs import NotLowerable, cast, widened
 
@@ -21,10 +21,11 @@ _HEADS_INSIDE = (0, 2, 1, 3)
 
 
 class Attention(NamedTuple):
-    """Each form takes (batch, heads, positions, features) arrays, then an additive mask or not."""
+    """Each form takes (batch, heads, positions, features) arrays, a seed, and maybe a mask."""
 
     causal: bool
     scale: float
+    dropout: float
     precision: lax.Precision
 
     def _product(self, pattern: str, a: Array, b: Array) -> Array:
@@ -39,7 +40,12 @@ class Attention(NamedTuple):
             return jnp.where(jnp.tri(q.shape[2], k.shape[2], dtype=bool), scores, -jnp.inf)
         return scores + cast(mask[0], scores.dtype) if mask else scores
 
-    def forward(self, q: Array, k: Array, v: Array, *mask: Array) -> list[Array]:
+    def _dropped(self, x: Array, seed: Array) -> Array:
+        if not self.dropout:
+            return x
+        return jnp.where(survivors(seed, self.dropout, x.shape), x * (1 / (1 - self.dropout)), 0)
+
+    def forward(self, q: Array, k: Array, v: Array, seed: Array, *mask: Array) -> list[Array]:
         scores = self._scores(q, k, mask)
         top = scores.max(-1, keepdims=True)
         # A query that may see no key gives zeros.
@@ -47,14 +53,15 @@ class Attention(NamedTuple):
         weights = lax.exp(scores - top)
         total = weights.sum(-1, keepdims=True)
         total = jnp.where(total == 0, 1, total)
-        mixed = self._product("bhts,bhsd->bhtd", weights, _repeated(v, q)) / total
-        return [cast(mixed, q.dtype), (top + lax.log(total))[..., 0]]
+        mixed = self._product("bhts,bhsd->bhtd", self._dropped(weights, seed), _repeated(v, q))
+        return [cast(mixed / total, q.dtype), (top + lax.log(total))[..., 0]]
 
     def backward(
-        self, grad: Array, q: Array, k: Array, v: Array, y: Array, log_total: Array, *mask: Array
+        self, grad: Array, q: Array, k: Array, v: Array, y: Array, log_total: Array, *rest: Array
     ) -> list[Array]:
+        seed, mask = rest[0], rest[1:]
         weights = lax.exp(self._scores(q, k, mask) - log_total[..., None])
-        of_weights = self._product("bhtd,bhsd->bhts", grad, _repeated(v, q))
+        of_weights = self._dropped(self._product("bhtd,bhsd->bhts", grad, _repeated(v, q)), seed)
         mean = (cast(grad, weights.dtype) * cast(y, weights.dtype)).sum(-1, keepdims=True)
         of_scores = weights * (of_weights - mean) * self.scale
 
@@ -63,7 +70,8 @@ class Attention(NamedTuple):
             return each.reshape(*k.shape[:2], -1, *k.shape[2:]).sum(2)
 
         of_query = self._product("bhts,bhsd->bhtd", of_scores, _repeated(k, q))
-        return [cast(g, q.dtype) for g in (of_query, per_key(of_scores, q), per_key(weights, grad))]
+        of_value = per_key(self._dropped(weights, seed), grad)
+        return [cast(g, q.dtype) for g in (of_query, per_key(of_scores, q), of_value)]
 
     def _call_aten(self, op: Any, operands: list[Array], results: list[Any], mask: Any) -> Any:
         """Threads share out the batch, or the heads if there are more of those."""
@@ -85,7 +93,7 @@ class Attention(NamedTuple):
             op, [*arguments, 0.0, self.causal, additive, self.scale], wanted, slices
         )
 
-    def aten_forward(self, q: Array, k: Array, v: Array, *mask: Array) -> list[Array]:
+    def aten_forward(self, q: Array, k: Array, v: Array, seed: Array, *mask: Array) -> list[Array]:
         op = aten._scaled_dot_product_flash_attention_for_cpu.default
         y, log_total = self._call_aten(
             op, [q, k, v], [q, ShapeDtypeStruct(q.shape[:3], q.dtype)], mask
@@ -93,52 +101,11 @@ class Attention(NamedTuple):
         return [cast(y, q.dtype), log_total]
 
     def aten_backward(
-        self, grad: Array, q: Array, k: Array, v: Array, y: Array, log_total: Array, *mask: Array
+        self, grad: Array, q: Array, k: Array, v: Array, y: Array, log_total: Array, *rest: Array
     ) -> list[Array]:
         op = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-        gradients = self._call_aten(op, [grad, q, k, v, y, log_total], [q, k, v], mask)
+        gradients = self._call_aten(op, [grad, q, k, v, y, log_total], [q, k, v], rest[1:])
         return [cast(gradient, q.dtype) for gradient in gradients]
-
-    def _cudnn(self, q: Array, k: Array, v: Array, mask: tuple[Array, ...]) -> Array:
-        bias, blind = None, jnp.array(False)
-        if mask:
-            bias = _as_rank_4(mask[0])
-            blind = (bias == -jnp.inf).all(-1, keepdims=True)
-            # cuDNN gives NaN for a row that is all -inf, and broadcasts only batch and heads.
-            bias = cast(jnp.where(blind, 0, bias), q.dtype)
-            bias = jnp.broadcast_to(bias, (*bias.shape[:2], q.shape[2], k.shape[2]))
-        q, k, v = (x.transpose(_HEADS_INSIDE) for x in (q, k, v))
-        y = jax.nn.dot_product_attention(
-            q, k, v, bias, scale=self.scale, is_causal=self.causal, implementation="cudnn"
-        )
-        return jnp.where(blind, 0, y.transpose(_HEADS_INSIDE))
-
-    def _has_cudnn(self, q: Array, k: Array, v: Array, mask: tuple[Array, ...]) -> bool:
-        """JAX knows which shapes, GPUs and cuDNN versions the kernels serve, and refuses others."""
-
-        def both_ways(q: Array, k: Array, v: Array, *mask: Array) -> Any:
-            y, pull_back = jax.vjp(functools.partial(self._cudnn, mask=mask), q, k, v)
-            return pull_back(y)
-
-        try:
-            jax.eval_shape(both_ways, q, k, v, *mask)
-        except (NotImplementedError, RuntimeError, ValueError):
-            return False
-        return True
-
-    def cudnn_forward(self, q: Array, k: Array, v: Array, *mask: Array) -> list[Array]:
-        if not self._has_cudnn(q, k, v, mask):
-            return self.forward(q, k, v, *mask)
-        # The backward form needs no normaliser: it repeats this call, and XLA merges the two.
-        y, _ = jax.vjp(functools.partial(self._cudnn, mask=mask), q, k, v)
-        return [y, jnp.zeros(q.shape[:3], jnp.float32)]
-
-    def cudnn_backward(
-        self, grad: Array, q: Array, k: Array, v: Array, y: Array, log_total: Array, *mask: Array
-    ) -> list[Array]:
-        if not self._has_cudnn(q, k, v, mask):
-            return self.backward(grad, q, k, v, y, log_total, *mask)
-        return list(jax.vjp(functools.partial(self._cudnn, mask=mask), q, k, v)[1](grad))
 
 
 def _repeated(x: Array, q: Array) -> Array:
@@ -155,20 +122,28 @@ def _attend(
 ) -> list[Array]:
     scores = math.prod(q.shape[:3]) * k.shape[2] if q.dtype.itemsize > 1 else 0
     for_aten = scores >= _MIN_SCORES_FOR_ATEN and (mask is None or mask.shape[-1:] == k.shape[2:3])
+    fused = _cudnn_attention.Fused(how.causal, how.scale, how.dropout)
     return native.by_platform(
         operands if mask is None else [*operands, mask],
         getattr(how, direction),
-        cpu=getattr(how, f"aten_{direction}") if for_aten else None,
-        cuda=getattr(how, f"cudnn_{direction}") if q.dtype.itemsize == 2 else None,
+        cpu=getattr(how, f"aten_{direction}") if for_aten and not how.dropout else None,
+        cuda=getattr(fused, direction),
+        gpus=_cudnn_attention.gpus_for(q, k),
     )
 
 
 def _settings(q: Array, dropout: float, causal: bool, scale: float | None, precision: Any) -> Any:
-    if dropout:
+    if not 0 <= dropout < 1:
         raise NotLowerable  # csrc/kernels/attention.cpp never sends it here.
-    return Attention(
-        causal, q.shape[-1] ** -0.5 if scale is None else float(scale), precision.matmul
-    )
+    scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
+    return Attention(causal, scale, dropout, precision.matmul)
+
+
+def _seeded(how: Attention, seed: Array, *operands: Array) -> tuple[Array, ...]:
+    if not how.dropout:
+        return jnp.zeros((), jnp.int64), *operands  # A seed that is left unread is never drawn.
+    # Otherwise XLA would make all the layers' masks at once, and keep them and the scores.
+    return lax.optimization_barrier((seed, *operands))
 
 
 # Made for backends like this one: on the CPU, this operator and its backward only raise.
@@ -184,11 +159,13 @@ def attention(
     *,
     scale: float | None,
     precision: Precision,
+    seed: Array,
 ) -> list[Any]:
     how = _settings(q, dropout, causal, scale, precision)
-    y, log_total = _attend("forward", [q, k, v], q, k, mask, how)
-    # torch.compile expects the seed and offset of dropout to exist.
-    return [y, log_total, None, None, q.shape[2], k.shape[2], 0, 0, None]
+    seed, q = _seeded(how, seed, q)
+    y, log_total = _attend("forward", [q, k, v, seed], q, k, mask, how)
+    # Backward draws the mask again from the seed. The offset that follows it has no use.
+    return [y, log_total, None, None, q.shape[2], k.shape[2], seed, 0, None]
 
 
 @lowers(aten._scaled_dot_product_fused_attention_overrideable_backward, probe=False)
@@ -214,7 +191,8 @@ def attention_backward(
     precision: Precision,
 ) -> list[Any]:
     how = _settings(q, dropout, causal, scale, precision)
-    return [*_attend("backward", [grad, q, k, v, y, log_total], q, k, mask, how), None]
+    seed, grad, q = _seeded(how, seed, grad, q)
+    return [*_attend("backward", [grad, q, k, v, y, log_total, seed], q, k, mask, how), None]
 
 
 @infers(aten._scaled_dot_product_fused_attention_overrideable)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from torch_xlaplugin._lowering import native
+from torch_xlaplugin._lowering.ops._common import is_inexact
 from torch_xlaplugin._lowering.registry import Precision, Scalar, aten, lowers
 from torch_xlaplugin._lowering.specs import cast, widened
 
@@ -35,8 +36,7 @@ def product_by_aten(a: Array, b: Array, flipped: tuple[bool, ...] = (False, Fals
     return native.call_aten(op, operands, {0: native.result(like, splits[2])}, slices)[0]
 
 
-@lowers(aten.mm.default, aten.bmm.default, aten.mv, aten.dot)
-def matmul(a: Array, b: Array, *, precision: Precision, given: dict[str, Any]) -> Array:
+def _wide_product(a: Array, b: Array, precision: Precision, given: dict[str, Any]) -> Array:
     """Half precision is multiplied as it is, and summed in float32."""
 
     def portable(a: Array, b: Array) -> list[Array]:
@@ -50,6 +50,24 @@ def matmul(a: Array, b: Array, *, precision: Precision, given: dict[str, Any]) -
     is_large = b.ndim > 1 and a.size * b.shape[-1] >= _MIN_WORK_FOR_ATEN
     suits_aten = is_large and jnp.issubdtype(a.dtype, jnp.floating)
     return native.by_platform([a, b], portable, cpu=by_aten if suits_aten else None)[0]
+
+
+def _suits_cublas(a: Array, b: Array) -> bool:
+    """For a result in half precision. Of a product with a vector XLA makes its own reduction."""
+    is_half = a.dtype in (jnp.float16, jnp.bfloat16)
+    return is_half and b.ndim > 1 and 1 not in (a.shape[-2], b.shape[-1])
+
+
+@lowers(aten.mm.default, aten.bmm.default, aten.mv, aten.dot)
+def matmul(a: Array, b: Array, *, precision: Precision, given: dict[str, Any]) -> Array:
+    def portable(a: Array, b: Array) -> list[Array]:
+        return [cast(_wide_product(a, b, precision, given), a.dtype)]
+
+    def narrow(a: Array, b: Array) -> list[Array]:
+        """cuBLAS sums in float32 all the same, and writes half as much."""
+        return [jnp.matmul(a, b, precision=precision.matmul)]
+
+    return native.by_platform([a, b], portable, cuda=narrow if _suits_cublas(a, b) else None)[0]
 
 
 @lowers(aten.vdot)
@@ -67,11 +85,30 @@ def _scaled_sum(x: Array, product: Array, beta: Any, alpha: Any) -> Array:
 def addmm(
     x: Array, a: Array, b: Array, *, beta: Scalar, alpha: Scalar, precision: Precision, given: Any
 ) -> Array:
-    return _scaled_sum(x, matmul(a, b, precision=precision, given=given), beta, alpha)
+    beta, alpha = jnp.asarray(beta), jnp.asarray(alpha)
+
+    def portable(x: Array, a: Array, b: Array, beta: Array, alpha: Array) -> list[Array]:
+        product = _wide_product(a, b, precision, given)
+        return [cast(_scaled_sum(x, product, beta, alpha), a.dtype)]
+
+    def with_bias(x: Array, a: Array, b: Array, beta: Array, alpha: Array) -> list[Array]:
+        """In this form XLA gives the bias to cuBLAS, which adds it before it rounds and writes."""
+
+        def times(term: Array, factor: Array) -> Array:
+            scaled = cast(cast(term, jnp.float32) * cast(factor, jnp.float32), term.dtype)
+            return jnp.where(factor == 1, term, scaled)
+
+        product = jnp.matmul(a, b, precision=precision.matmul)
+        return [times(product, alpha) + jnp.where(beta == 0, 0, times(x, beta))]
+
+    # This is how `linear` calls it. A fraction might be there to keep a product from overflowing.
+    is_linear = x.ndim == 1 and a.ndim == 2 and not any(map(is_inexact, (beta, alpha)))
+    on_cuda = with_bias if is_linear and _suits_cublas(a, b) else None
+    return native.by_platform([x, a, b, beta, alpha], portable, cuda=on_cuda)[0]
 
 
 @lowers(aten.addbmm)
 def addbmm(
     x: Array, a: Array, b: Array, *, beta: Scalar, alpha: Scalar, precision: Precision, given: Any
 ) -> Array:
-    return _scaled_sum(x, matmul(a, b, precision=precision, given=given).sum(0), beta, alpha)
+    return _scaled_sum(x, _wide_product(a, b, precision, given).sum(0), beta, alpha)

@@ -1,10 +1,12 @@
 """Uniform, normal and Bernoulli numbers, and dropout."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
 
 from torch_xlaplugin._lowering.checks import require
 from torch_xlaplugin._lowering.ops._common import is_inexact
@@ -18,7 +20,7 @@ Out = ShapeDtypeStruct
 def uniform(like: Any, low: Scalar, high: Scalar, *, out: Out, rng: Array) -> Array:
     if jnp.issubdtype(out.dtype, jnp.complexfloating):
         pair = Out((2, *out.shape), jnp.finfo(out.dtype).dtype)
-        return jax.lax.complex(*uniform(like, low, high, out=pair, rng=rng))
+        return lax.complex(*uniform(like, low, high, out=pair, rng=rng))
     unit = jax.random.uniform(rng, out.shape, widened(out.dtype))
     value = cast(unit * (high - low) + low, out.dtype)
     # Rounding can reach the open end of the range.
@@ -63,12 +65,26 @@ def bernoulli(x: Array, p: Array | None = None, *, rng: Array) -> Array:
     return _draw(rng, p, x.shape)
 
 
+def survivors(seed: Array, p: Any, shape: tuple[int, ...]) -> Array:
+    """A dropout mask, each element of which is false with probability `p`.
+
+    Element i takes the high bits of SplitMix64's output i, the generator of csrc/device too. That
+    needs two products an element, where Philox has twenty.
+    """
+    size = math.prod(shape)
+    index = lax.iota(jnp.uint32 if size <= 2**32 else jnp.uint64, size).reshape(shape)
+    bits = seed.astype(jnp.uint64) + index.astype(jnp.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
+    return (bits >> 33).astype(jnp.uint32) >= (cast(p, jnp.float32) * 2.0**31).astype(jnp.uint32)
+
+
 @lowers(aten.native_dropout, promote="widen")
-def dropout(x: Array, p: Scalar, train: bool | None, *, rng: Array) -> tuple[Any, Any]:
+def dropout(x: Array, p: Scalar, train: bool | None, *, seed: Array) -> tuple[Any, Any]:
     if train is False:
         return x, True
-    kept = _draw(rng, 1 - p, x.shape)
-    return x * kept * jnp.where(p == 1, 0, 1 / (1 - p)).astype(x.dtype), kept
+    kept, share = survivors(seed, p, x.shape), cast(1 - p, x.dtype)
+    return x * kept * jnp.where(share == 0, 0, 1 / share), kept
 
 
 @lowers(aten.native_dropout_backward, promote="widen")

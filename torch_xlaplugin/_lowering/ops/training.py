@@ -1,10 +1,12 @@
 """Gradient scaling and fused optimizer steps, each one node for all parameters."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from torch_xlaplugin._lowering import native
 from torch_xlaplugin._lowering.ops.arithmetic import lerp
 from torch_xlaplugin._lowering.registry import Scalar, aten, infers, lowers
 
@@ -12,9 +14,22 @@ Arrays = list[Array]
 Maybe = Array | None
 
 
+def _all_finite(*grads: Array) -> Arrays:
+    return [jnp.stack([jnp.isfinite(grad).all() for grad in grads] or [True]).all()]
+
+
+def _all_finite_by_size(*grads: Array) -> Arrays:
+    """A reduction costs a GPU a kernel or two, so gradients of one size share theirs."""
+    flags: dict[int, Array] = {}
+    for grad in grads:
+        flags[grad.size] = jnp.isfinite(grad).ravel() & flags.get(grad.size, True)
+    # The barrier keeps the chain of scalars from being repeated in each kernel that reads its end.
+    return [lax.optimization_barrier(jnp.stack([f.all() for f in flags.values()] or [True])).all()]
+
+
 @lowers(aten._amp_foreach_non_finite_check_and_unscale_, promote="widen")
 def check_and_unscale(grads: Arrays, found_inf: Array, inverse_scale: Array) -> Any:
-    finite = jnp.stack([jnp.isfinite(grad).all() for grad in grads] or [True]).all()
+    (finite,) = native.by_platform(grads, _all_finite, cuda=_all_finite_by_size)
     return [grad * inverse_scale.reshape(()) for grad in grads], jnp.where(finite, found_inf, 1)
 
 
@@ -27,18 +42,23 @@ def update_scale(
     return jnp.where(overflowed, scale * backoff, grown), jnp.where(overflowed | due, 0, streak + 1)
 
 
-def _unless(found_inf: Maybe, old: Arrays, new: Arrays) -> Arrays:
-    if found_inf is None:
+def _skipped(found_inf: Maybe) -> Maybe:
+    """Behind a barrier, so that one kernel decides it for all."""
+    return None if found_inf is None else lax.optimization_barrier(found_inf.reshape(()) != 0)
+
+
+def _unless(skipped: Maybe, old: Arrays, new: Arrays) -> Arrays:
+    if skipped is None:
         return new
-    return [jnp.where(found_inf.reshape(()) != 0, a, b) for a, b in zip(old, new, strict=True)]
+    return [jnp.where(skipped, a, b) for a, b in zip(old, new, strict=True)]
 
 
-def _unscaled(grads: Arrays, scale: Maybe, found_inf: Maybe) -> tuple[Arrays, Arrays | None]:
+def _unscaled(grads: Arrays, scale: Maybe, skipped: Maybe) -> tuple[Arrays, Arrays | None]:
     """The true gradients, and what to write back to the arguments."""
     if scale is None:
         return grads, None
     true = [grad / scale.reshape(()) for grad in grads]
-    return true, _unless(found_inf, grads, true)
+    return true, _unless(skipped, grads, true)
 
 
 def _register_adam(operator: Any, decoupled: bool) -> None:
@@ -61,30 +81,38 @@ def _register_adam(operator: Any, decoupled: bool) -> None:
         grad_scale: Maybe,
         found_inf: Maybe,
     ) -> Any:
-        grads, written_grads = _unscaled(grads, grad_scale, found_inf)
+        skipped = _skipped(found_inf)
+        grads, written_grads = _unscaled(grads, grad_scale, skipped)
         # In float32, 1 - 0.999 ** step would lose four digits.
         counts = jnp.stack([step.reshape(()) for step in steps]).astype(jnp.float64)
-        rates, roots = lr.reshape(()) / (1 - beta1**counts), lax.sqrt(1 - beta2**counts)
+        rate = lr.reshape(())
+        shared = [1 - rate * weight_decay, weight_decay, 1 - beta1, beta2, 1 - beta2, eps]
+        numbers = jnp.hstack([rate / (1 - beta1**counts), lax.sqrt(1 - beta2**counts), *shared])
+        # One small kernel makes them. Otherwise each GPU thread might, in float64.
+        rounded = functools.cache(lambda dtype: lax.optimization_barrier(numbers.astype(dtype)))
+        unpacked = functools.cache(lambda dtype: list(rounded(dtype)[-len(shared) :]))
 
         def update(i: int) -> tuple[Array, ...]:
             param, grad = params[i], -grads[i] if maximize else grads[i]
+            own = rounded(param.dtype)
+            shrink, decay, to_mean, of_square, to_square, floor = unpacked(param.dtype)
             if decoupled:
-                param = param * (1 - lr.reshape(()) * weight_decay).astype(param.dtype)
+                param = param * shrink
             else:
-                grad = jnp.where(weight_decay == 0, grad, grad + weight_decay * param)
-            mean = lerp(means[i], grad, 1 - beta1)
-            square = beta2 * squares[i] + (1 - beta2) * grad * grad
+                grad = jnp.where(decay == 0, grad, grad + decay * param)
+            mean = lerp(means[i], grad, to_mean)
+            square = of_square * squares[i] + to_square * grad * grad
             peak = jnp.maximum(peaks[i], square) if amsgrad else square
-            spread = lax.sqrt(peak) / roots[i].astype(param.dtype) + eps
-            return param - rates[i].astype(param.dtype) * mean / spread, mean, square, peak
+            spread = lax.sqrt(peak) / own[len(params) + i] + floor
+            return param - own[i] * mean / spread, mean, square, peak
 
         new = [list(column) for column in zip(*map(update, range(len(params))), strict=True)]
         return (
-            _unless(found_inf, params, new[0]),
+            _unless(skipped, params, new[0]),
             written_grads,
-            _unless(found_inf, means, new[1]),
-            _unless(found_inf, squares, new[2]),
-            _unless(found_inf, peaks, new[3]) if amsgrad else None,
+            _unless(skipped, means, new[1]),
+            _unless(skipped, squares, new[2]),
+            _unless(skipped, peaks, new[3]) if amsgrad else None,
         )
 
 
@@ -108,7 +136,8 @@ def sgd(
     grad_scale: Maybe,
     found_inf: Maybe,
 ) -> Any:
-    grads, written_grads = _unscaled(grads, grad_scale, found_inf)
+    skipped = _skipped(found_inf)
+    grads, written_grads = _unscaled(grads, grad_scale, skipped)
     new_params, new_buffers = [], []
     for i, param in enumerate(params):
         grad = -grads[i] if maximize else grads[i]
@@ -119,9 +148,9 @@ def sgd(
             new_buffers.append(buffer)
         new_params.append(param - lr.reshape(()) * grad)
     return (
-        _unless(found_inf, params, new_params),
+        _unless(skipped, params, new_params),
         written_grads,
-        _unless(found_inf, buffers, new_buffers),
+        _unless(skipped, buffers, new_buffers),
     )
 
 

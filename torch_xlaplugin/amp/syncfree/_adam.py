@@ -3,6 +3,7 @@ from typing import Any
 import torch
 from torch.optim.adam import adam
 
+from torch_xlaplugin._torch import step_counts
 from torch_xlaplugin.amp.syncfree._base import SyncFree, Tensors, assign
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
@@ -18,19 +19,13 @@ class _Adam(SyncFree):
         states = [self.state[param] for param in params]
         for param, state in zip(params, states, strict=True):
             if not state:
-                state["step"] = torch.zeros((), dtype=torch.float32, device=param.device)
+                state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
                 state.update({name: torch.zeros_like(param) for name in names})
-            elif state["step"].device != param.device:
-                state["step"] = state["step"].to(param.device)
-        steps = [state["step"] for state in states]
+        steps = self._counts(group, params)
         moments = [_as_real([state[name] for state in states]) for name in names]
         grads = _as_real([param.grad for param in params])
 
-        flag = None if skip is None else skip.float()
-        if flag is None:
-            torch._foreach_add_(steps, 1)
-        else:
-            torch._foreach_add_(steps, [1 - flag] * len(steps))
+        step_counts.advance(steps, skip)
         if group["differentiable"]:
             return _differentiable_step(group, _as_real(params), grads, moments, steps, skip)
         rate, (beta1, beta2) = group["lr"], group["betas"]
@@ -48,14 +43,14 @@ class _Adam(SyncFree):
             eps=group["eps"],
             amsgrad=group["amsgrad"],
             maximize=group["maximize"],
-            found_inf=flag,
+            found_inf=None if skip is None else skip.float(),
         )
 
     def state_dict(self) -> dict[str, Any]:
         """In torch's form, which keeps step counts on the CPU."""
         saved = super().state_dict()
         saved["state"] = {
-            key: state | {"step": state["step"].cpu()} if state else state
+            key: state | {"step": state["step"].to("cpu", copy=True)} if state else state
             for key, state in saved["state"].items()
         }
         return saved

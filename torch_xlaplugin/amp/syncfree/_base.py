@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from torch_xlaplugin._torch import step_counts
+
 Tensors = list[torch.Tensor]
 
 
@@ -18,6 +20,14 @@ class SyncFree(torch.optim.Optimizer):
     def _update(self, group: dict[str, Any], params: Tensors, skip: torch.Tensor | None) -> None:
         """Steps `params`, which have gradients, unless the 0-dim bool `skip` is true."""
         raise NotImplementedError
+
+    def _counts(self, group: dict[str, Any], params: Tensors) -> Tensors:
+        """The step counts of `params`, which share one storage with the rest of their group's."""
+        device = params[0].device
+        if not step_counts.are_packed([self.state[param]["step"] for param in params], device):
+            states = (self.state.get(p, {}) for p in group["params"] if p.device == device)
+            step_counts.pack([state for state in states if "step" in state], device)
+        return [self.state[param]["step"] for param in params]
 
     def step(
         self, closure: Callable[[], Any] | None = None, found_inf: torch.Tensor | None = None

@@ -2,6 +2,7 @@ from typing import Any
 
 import torch
 
+from torch_xlaplugin._torch import step_counts
 from torch_xlaplugin.amp.syncfree._base import SyncFree, Tensors, assign
 
 
@@ -42,15 +43,15 @@ class SGD(SyncFree, torch.optim.SGD):
                 state["momentum_buffer"] = torch.zeros_like(param)
                 # The first step is not dampened, and only the device knows which one that is.
                 if group["dampening"]:
-                    state["step"] = torch.zeros((), device=param.device)
+                    state["step"] = torch.zeros((), device="cpu")
         buffers = [state["momentum_buffer"] for state in states]
         decayed = torch._foreach_mul(_preserved(buffers), group["momentum"])
         advanced = list(torch._foreach_add(decayed, grads, alpha=1 - group["dampening"]))
-        for index, state in enumerate(states):
-            if "step" in state:
-                count = state["step"].to(grads[index].device)
-                advanced[index] = torch.where(count == 0, grads[index], advanced[index])
-                state["step"] = count + (1 if skip is None else ~skip)
+        if counted := [index for index, state in enumerate(states) if "step" in state]:
+            steps = self._counts(group, [params[index] for index in counted])
+            for index, step in zip(counted, steps, strict=True):
+                advanced[index] = torch.where(step == 0, grads[index], advanced[index])
+            step_counts.advance(steps, skip)
         assign(buffers, advanced, skip)
         return advanced
 

@@ -43,7 +43,7 @@ class Mesh:
         self._order = tuple(grid.transpose(np.argsort(taken).tolist()).ravel().tolist())
 
     def _check(self) -> None:
-        count, shape, names = len(client.devices()), self.mesh_shape, self.axis_names
+        count, shape, names = client.device_count(), self.mesh_shape, self.axis_names
         if not all(isinstance(size, numbers.Integral) and size > 0 for size in shape):
             raise ValueError(f"The sizes of a mesh are positive integers, but got {shape}.")
         if math.prod(shape) != count:
@@ -129,5 +129,5 @@ def get_global_mesh() -> Mesh | None:
 
 def get_1d_mesh(axis_name: str | None = None) -> Mesh:
     """All the devices along one axis."""
-    count = len(client.devices())
+    count = client.device_count()
     return Mesh(range(count), (count,), None if axis_name is None else (axis_name,))

@@ -1,0 +1,181 @@
+"""The command that compiles a script for a GPU."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from torch_xlaplugin._dry_run import gpus, launches
+from torch_xlaplugin.debug import dry_run
+
+
+def run(folder, program, *options, arguments=(), **environment):
+    script, out = folder / "a script.py", folder / "the programs.json"
+    script.write_text(textwrap.dedent(program))
+    command = [sys.executable, "-m", dry_run.__name__, "--json", out.name, *options, script]
+    done = subprocess.run(
+        [*command, *arguments],
+        cwd=folder,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert out.exists(), done.stderr
+    return done, json.loads(out.read_text())
+
+
+def test_a_script_runs_as_on_cuda_and_is_reported_even_if_it_fails(tmp_path):
+    program = """
+        import os, sys, torch, torch_xla
+        os.chdir("/")
+        x = torch.full((64, 64), 0.5).to("xla")
+        with torch.autocast("cuda"):
+            y = x @ x
+        print(sys.argv[1:], torch_xla.runtime.device_type(), y.dtype, y.cpu()[0, 0].item())
+        print((x + 1).sum().item())
+        raise KeyError("mine")
+    """
+    options = {"arguments": ["--gpu", "mine"], "PJRT_DEVICE": "cuda"}
+    done, programs = run(tmp_path, program, "--gpu", "Tesla T4", **options)
+    assert done.returncode == 1 and done.stderr.endswith("KeyError: 'mine'\n")
+    assert done.stderr.startswith("Traceback") and "runpy" not in done.stderr
+    assert "['--gpu', 'mine'] CUDA torch.float16 16.0\n" in done.stdout
+    assert "6144.0\n" in done.stdout and "Nothing runs on a GPU" in done.stdout
+    product, total = programs
+    assert list(product["library_calls"].values()) == [1] and "cublas" in product["hlo"]
+    assert total["kernels"] >= 1 and total["library_calls"] == {}
+    assert total["argument_bytes"] == 64 * 64 * 4 and total["temporary_bytes"] < 1 << 16
+
+
+def test_a_sharded_model_larger_than_the_host_needs_no_memory(tmp_path):
+    program = """
+        import resource, torch, torch_xla
+        import torch_xla.distributed.spmd as xs
+        torch_xla.runtime.use_spmd()
+        for rows in (1 << 17, 1 << 18):
+            weight = torch.zeros(rows, 1 << 18, device="xla")
+            xs.mark_sharding(weight, xs.get_1d_mesh("all"), ("all", None))
+            torch_xla.sync()
+            weight.add_(1)
+            torch_xla.sync()
+        print(weight[0, 0].item(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 4 << 20)
+    """
+    done, programs = run(tmp_path, program, "--no-compute", "--devices", "2")
+    assert done.returncode == 0, done.stderr
+    assert "0.0 True\n" in done.stdout and "DOES NOT FIT" in done.stdout
+    assert [program["fits"] for program in programs[:4]] == [True, True, False, False]
+    assert programs[1]["argument_bytes"] == 2**36
+
+
+DDP = """
+    import os, torch, torch_xla
+    import torch.distributed as dist
+    import torch.nn.functional as F
+    from torch_xla._executor import compiler
+
+    class Attend(torch.nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            return F.scaled_dot_product_attention(y, y, y, dropout_p=0.1)
+
+    def main(rank):
+        lower = compiler.lower
+
+        def checked(*arguments):
+            lowered = lower(*arguments)
+            # Such a call holds the address of a callback, so its key would never recur.
+            assert "CustomSPMDPartitioning" not in lowered.as_text()
+            assert lowered.as_text() == lower(*arguments).as_text()
+            return lowered
+
+        compiler.lower = checked
+        dist.init_process_group("xla", init_method="xla://")
+        model = torch.nn.parallel.DistributedDataParallel(Attend(16, 16).to("xla"))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            with torch.autocast("xla", torch.float16):
+                model(torch.randn(2, 2, 8, 16).to("xla")).sum().backward()
+            optimizer.step()
+            torch_xla.sync()
+
+    if __name__ == "__main__":
+        torch_xla.launch(main)
+"""
+
+
+@pytest.mark.parametrize(("gpu", "options"), [("h100", []), ("t4", ["--no-compute"])])
+def test_both_ranks_of_a_ddp_job_compile(tmp_path, gpu, options):
+    done, programs = run(tmp_path, DDP, "--gpu", gpu, "--devices", "2", *options)
+    assert done.returncode == 0, done.stderr
+    ranks = [program["rank"] for program in programs]
+    assert ranks == sorted(ranks) and ranks.count(0) == ranks.count(1)
+    steps = [program for program in programs if program["operators"] > 20]
+    assert {program["rank"] for program in steps} == {0, 1}
+    for program in steps:
+        assert "all-reduce" in program["library_calls"]
+        assert any("fmha" in name for name in program["library_calls"]) == (gpu == "h100")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--gpu", "voodoo2", __file__], "use t4, a100"),
+        (["absent.py"], "no script at absent.py"),
+        (["--json", "/absent/out.json", __file__], "/absent/out.json is none"),
+        (["--json", "/", __file__], "a file that can be written"),
+        (["--devices", "0", __file__], "from 1 to 256"),
+    ],
+)
+def test_bad_arguments_are_refused_before_the_script_runs(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        dry_run.main(arguments)
+    assert message in capsys.readouterr().err
+
+
+def test_a_missing_compiler_names_the_extra(monkeypatch, capsys):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(SystemExit):
+        dry_run.main([__file__])
+    assert "'.[dry-run]'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("key", gpus.GPUS)
+def test_each_gpu_goes_by_its_name_and_has_its_compute_capability(key):
+    gpu = gpus.GPUS[key]
+    assert gpus.find(f"NVIDIA {key.upper().replace('-', ' ')}") == key
+    (device,) = gpus.devices(gpu, 1)
+    assert (device.device_kind, float(device.compute_capability)) == (gpu.name, gpu.capability / 10)
+
+
+def test_launches_are_counted_through_loops_and_not_inside_fusions():
+    hlo = """
+        %inner (p: f32[]) -> f32[] {
+          ROOT %n = f32[] negate(%p)
+        }
+
+        %body (t: (f32[], f32[8])) -> (f32[], f32[8]) {
+          %t = (f32[], f32[8]{0}) parameter(0)
+          %a = f32[] get-tuple-element(%t), index=0
+          %b = f32[8]{0} get-tuple-element(%t), index=1
+          %small = f32[] fusion(%a), kind=kLoop, calls=%inner
+          %sum = f32[] fusion(%b), kind=kInput, calls=%inner
+          ROOT %r = (f32[], f32[8]{0}) tuple(%small, %b)
+        }
+
+        ENTRY %main (x: f32[8]) -> f32[8] {
+          %x = f32[8]{0} parameter(0)
+          %c = f32[8]{0} copy(%x)
+          %w = (f32[], /*index=1*/f32[8]{0}) while(%c), body=%body
+          %s = f32[8]{0} all-reduce-start(%c), to_apply=%inner
+          %d = f32[8]{0} all-reduce-done(%s)
+          ROOT %g = (f32[8]{0}, s8[4]{0}) custom-call(%d), custom_call_target="__cublas$gemm"
+        }
+    """
+    expected = launches.Launches(2, 1, 1, {"__cublas$gemm": 1, "all-reduce": 1})
+    assert launches.count(textwrap.dedent(hlo)) == expected

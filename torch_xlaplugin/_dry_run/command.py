@@ -1,0 +1,82 @@
+"""The command line of `python -m torch_xlaplugin.debug.dry_run`."""
+
+import argparse
+import contextlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from torch_xlaplugin import _files, _scripts
+from torch_xlaplugin._distributed import world
+from torch_xlaplugin._dry_run import gpus
+from torch_xlaplugin._dry_run.rehearsal import Rehearsal
+from torch_xlaplugin._executor import client
+
+
+def parser() -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser(
+        prog="python -m torch_xlaplugin.debug.dry_run",
+        description="Runs a script on the CPU, and compiles each of its programs for a GPU. "
+        "Nothing runs on a GPU, and none is needed.",
+    )
+    made.add_argument("--gpu", default="h100", help=f"{', '.join(gpus.GPUS)}; by default h100")
+    made.add_argument("--json", metavar="OUT", help="write a list of the programs to this file")
+    made.add_argument("--devices", type=int, metavar="N", help="GPUs for launch or SPMD")
+    made.add_argument(
+        "--no-compute", action="store_true", help="run no arithmetic: results read as zeros"
+    )
+    _scripts.add_argument(made)
+    return made
+
+
+def _output(name: str) -> Path:
+    """Settled at the start, since the script may take hours, or change the working folder."""
+    path = Path(name).expanduser().absolute()
+    if rank := world.current().rank:  # torchrun has started a command for each rank.
+        path = path.with_stem(f"{path.stem}.rank{rank}")
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ValueError(f"--json needs a file that can be written, and {path} is none.")
+    return path
+
+
+@contextlib.contextmanager
+def _rehearsing(gpu: str, computes: bool, output: Path | None) -> Iterator[None]:
+    name, owner = gpus.GPUS[gpu].name, os.getpid()
+    values = "The CPU computes the values." if computes else "Results read as zeros."
+    print(f"dry_run: compiling for the {name}. Nothing runs on a GPU. {values}", flush=True)
+    with tempfile.TemporaryDirectory(prefix="xla-dry-run-") as folder:
+        rehearsal = Rehearsal(gpu, computes, folder)
+        rehearsal.begin()
+        try:
+            yield
+        finally:
+            reports = rehearsal.reports()
+            if output and os.getpid() == owner:
+                with _files.replacing(output) as file:
+                    file.write(json.dumps(reports, indent=1).encode() + b"\n")
+            too_large = sum(not report["fits"] for report in reports)
+            print(
+                f"dry_run: programs compiled for the {name}, and not run there: {len(reports)}. "
+                f"Too large for its memory: {too_large or 'none'}.",
+                flush=True,
+            )
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    command = parser()
+    options = command.parse_args(arguments)
+    script = _scripts.find(command, options.script[0])
+    try:
+        gpu = gpus.find(options.gpu)
+        output = _output(options.json) if options.json else None
+        gpus.check_installation()
+        if options.devices is not None:
+            if not 1 <= options.devices <= client.MAX_CPU_DEVICES:
+                raise ValueError(f"--devices takes a number from 1 to {client.MAX_CPU_DEVICES}.")
+            os.environ["CPU_NUM_DEVICES"] = str(options.devices)
+    except (ImportError, ValueError) as error:
+        command.error(str(error))
+    rehearsing = _rehearsing(gpu, not options.no_compute, output)
+    return _scripts.run(script, options.script[1:], rehearsing)

@@ -1,0 +1,61 @@
+"""Makes this process, and those that it starts, compile each program for a GPU as well."""
+
+import itertools
+import json
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from torch_xlaplugin import _files
+from torch_xlaplugin._distributed import world
+from torch_xlaplugin._dry_run import VARIABLE, gpus, hollow, report
+from torch_xlaplugin._executor import client, compiler
+from torch_xlaplugin._executor.partitioning import Target
+
+# Autotuning times kernels on the device.
+_OPTIONS = {"xla_gpu_autotune_level": 0}
+
+_numbers = itertools.count(1)
+
+
+def compile_for(
+    gpu: gpus.Gpu, target: Target, constants: Sequence[Any], packs: Sequence[np.ndarray]
+) -> Any:
+    moved = target.on(gpus.devices(gpu, len(target.devices)))
+    return compiler.lower(moved, constants, packs).compile(compiler.options(moved) | _OPTIONS)
+
+
+class Rehearsal(NamedTuple):
+    gpu: str
+    computes: bool
+    folder: str  # Each process leaves a file here for each of its programs.
+
+    def begin(self) -> None:
+        os.environ[VARIABLE] = json.dumps(self)
+        # A GPU that happens to be here stays untouched, whatever the script asks for.
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        jax.config.update("jax_platforms", "cpu")
+        client.rehearsed = "CUDA"
+        compiler.builder = self._build
+
+    def _build(self, target: Target, constants: Sequence[Any], packs: Sequence[np.ndarray]) -> Any:
+        gpu, graph, me = gpus.GPUS[self.gpu], target.graph, world.current()
+        compiled = compile_for(gpu, target, constants, packs)
+        found = report.describe(compiled, compiler.name_of(graph), me.rank, len(graph.nodes), gpu)
+        heading = f"program {next(_numbers)}" + (f" of rank {me.rank}" if me.size > 1 else "")
+        print(report.as_text(found, heading), end="", flush=True)
+        name = f"{me.rank:06}-{time.monotonic_ns():020}-{os.getpid()}.json"
+        with _files.replacing(Path(self.folder, name)) as file:
+            file.write(json.dumps(found).encode())
+        if self.computes or hollow.steers(target):
+            return compiler.build(target, constants, packs)
+        return hollow.Executable(target, compiled)
+
+    def reports(self) -> list[report.Report]:
+        """By rank, and then in the order of their compiles."""
+        return [json.loads(path.read_bytes()) for path in sorted(Path(self.folder).glob("*.json"))]
