@@ -77,10 +77,9 @@ class Encoder(nn.Module):
         super().__init__()
         self.words = nn.Embedding(words, width)
         self.places = nn.Parameter(torch.randn(length, width))
+        sizes = width, width // 64, 4 * width
         layers = (
-            nn.TransformerEncoderLayer(
-                width, width // 64, 4 * width, dropout, "gelu", batch_first=True
-            )
+            nn.TransformerEncoderLayer(*sizes, dropout, "gelu", batch_first=True)
             for _ in range(depth)
         )
         self.layers, self.head = nn.Sequential(*layers), nn.Linear(width, 10)
