@@ -1,4 +1,5 @@
 import os
+import subprocess
 import tempfile
 
 import pytest
@@ -8,11 +9,20 @@ import torch
 _CACHE = tempfile.TemporaryDirectory()
 os.environ["XLA_PERSISTENT_CACHE_PATH"] = _CACHE.name
 
+# Each commit checks another slice of the operators. Outside a checkout the seed is empty.
+if "CONFORMANCE_SEED" not in os.environ:
+    _commit = subprocess.getoutput("git rev-parse --short=8 HEAD 2>/dev/null")
+    os.environ["CONFORMANCE_SEED"] = _commit
+
 import torch_xlaplugin  # noqa: E402
 from torch_xlaplugin.debug import metrics  # noqa: E402
 
 # Tests compare with the CPU, which has no TF32.
 torch.backends.cudnn.allow_tf32 = False
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"CONFORMANCE_SEED={os.environ['CONFORMANCE_SEED']}")
 
 
 @pytest.fixture(autouse=True)

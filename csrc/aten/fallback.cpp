@@ -8,6 +8,7 @@
 #include "aten/recorder.h"
 #include "aten/statistics.h"
 #include "aten/tensors.h"
+#include "aten/untraced.h"
 #include "trace/trace.h"
 
 namespace xlaplugin {
@@ -58,6 +59,7 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
                               op.operator_name(), " has neither an xla lowering nor a CPU kernel");
   ++counter(schema.name());
   FallbackSpan span(schema.name());
+  Untraced no_tracer;
   at::AutoDispatchBelowADInplaceOrView below_autograd;
   c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
 

@@ -160,7 +160,14 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet,
     op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack);
   } else {
     check_overlap(*plan, arguments, policy);
-    replace_arguments(stack, count, *plan, record(*plan, arguments));
+    auto fresh = record(*plan, arguments);
+    // Autograd leaves the versions of a list's tensors to the kernel.
+    if (policy.foreach) {
+      for (const auto& write : plan->writes) {
+        arguments.operands[write.operand]->unsafeGetTensorImpl()->bump_version();
+      }
+    }
+    replace_arguments(stack, count, *plan, std::move(fresh));
   }
   if (is_capturing()) return;
   ++calls_;

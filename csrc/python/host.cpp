@@ -10,7 +10,9 @@
 
 #include "aten/recorder.h"
 #include "aten/tensors.h"
+#include "aten/untraced.h"
 #include "python/bindings.h"
+#include "python/signals.h"
 
 // Declared here because their header takes longer to compile than the rest of the extension.
 namespace torch::jit {
@@ -24,7 +26,7 @@ namespace {
 
 PyObject* bridge_module = nullptr;
 
-// Our Python code calls torch, and the user's modes, autocast and profiler must not see that.
+// Our Python code calls torch, and the user's modes, autocast, tracer and profiler must not see it.
 class BelowUserModes {
  public:
   BelowUserModes() {
@@ -40,6 +42,7 @@ class BelowUserModes {
  private:
   at::ThreadLocalStateGuard restore_{at::ThreadLocalState()};
   at::DisableRecordFunctionGuard no_profiler_;
+  Untraced no_tracer_;
 };
 
 py::tuple tuple_of(c10::IntArrayRef ints) { return py::tuple(py::cast(ints.vec())); }
@@ -172,6 +175,9 @@ Policy policy(const c10::OperatorHandle& op) {
 std::shared_ptr<const Plan> plan(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> stack,
                                  const Policy& policy) {
   return in_python([&] {
+    // A handler's own operators would land in the middle of a capture, or of a JAX trace.
+    HeldSignals signals;
+    signals.hold();
     BelowUserModes below;
     Describer describe;
     py::list arguments;

@@ -99,6 +99,17 @@ class Launch {
     return errors;
   }
 
+  // Which outputs of `earlier` are among the inputs.
+  std::vector<int32_t> taken_from(const Launch& earlier) const {
+    std::vector<int32_t> outputs;
+    for (const Origin& origin : origins_) {
+      if (origin.outcome == earlier.graph_.outcome) outputs.push_back(origin.output);
+    }
+    return outputs;
+  }
+
+  bool donates() const { return graph_.donates; }
+
  private:
   void release() {
     graph_.inputs.clear();
@@ -186,6 +197,8 @@ void bind_launch(py::module_& module) {
              }
              return signatures;
            })
+      .def_property_readonly("donates", &Launch::donates)
+      .def("taken_from", &Launch::taken_from)
       .def("inputs", &Launch::inputs)
       .def("placements", &Launch::placements)
       .def("replace_input", &Launch::replace_input)
@@ -198,6 +211,10 @@ void bind_launch(py::module_& module) {
   module.def("set_eager", [](bool eager) {
     std::lock_guard lock(trace_mutex());
     step_trace().eager = eager;
+  });
+  module.def("checks_so_far", [] {
+    std::lock_guard lock(trace_mutex());
+    return step_trace().checks_of_this_thread();
   });
   module.def("needs_cut", needs_cut);
   module.def("contents", contents);

@@ -1,8 +1,10 @@
 // The extension module; torch_xlaplugin/_C.pyi describes it.
 #include <pthread.h>
 #include <torch/csrc/Generator.h>
+#include <unistd.h>
 
-#include <csignal>
+#include <cstdio>
+#include <cstdlib>
 
 #include "aten/observation.h"
 #include "aten/recorder.h"
@@ -10,28 +12,11 @@
 #include "device/device.h"
 #include "kernels/attention.h"
 #include "python/bindings.h"
+#include "python/signals.h"
 #include "trace/trace.h"
 
 namespace xlaplugin {
 namespace {
-
-// Holds Ctrl-C back between a run taking its donated inputs and its outputs reaching their cells.
-// Only the holder of the executor's lock uses it.
-struct DeferredInterrupt {
-  static inline std::atomic<bool> arrived{false};
-  struct sigaction previous{};
-
-  void enter() {
-    struct sigaction note{};
-    note.sa_handler = [](int) { arrived = true; };
-    sigaction(SIGINT, &note, &previous);
-  }
-
-  void exit(const py::args&) {
-    sigaction(SIGINT, &previous, nullptr);
-    if (arrived.exchange(false)) std::raise(SIGINT);
-  }
-};
 
 void install(py::object bridge, const std::vector<std::string>& operators) {
   set_bridge(std::move(bridge));
@@ -45,11 +30,24 @@ void install(py::object bridge, const std::vector<std::string>& operators) {
                  });
 }
 
+// In a forked child, where the destructors of `objects` and of XLA's statics would wait for threads
+// that only the parent has.
+void abandon_at_exit(py::object objects) {
+  objects.release();
+  on_exit(
+      [](int status, void*) {
+        std::fflush(nullptr);
+        _exit(status);
+      },
+      nullptr);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
   module.def("install", install);
   module.def("stop_releasing", stop_releasing);
+  module.def("abandon_at_exit", abandon_at_exit);
   module.def("dtype_of", [](int code) { return dtype_object(static_cast<c10::ScalarType>(code)); });
   module.def("default_generator", [] { return default_generator(); });
   module.def("fuse_attention_dropout", [](bool fuse) { fuses_attention_dropout = fuse; });
@@ -76,10 +74,11 @@ PYBIND11_MODULE(_C, module) {
     return all;
   });
 
-  py::class_<DeferredInterrupt>(module, "DeferredInterrupt")
+  py::class_<HeldSignals>(module, "HeldSignals")
       .def(py::init())
-      .def("__enter__", &DeferredInterrupt::enter)
-      .def("__exit__", &DeferredInterrupt::exit);
+      .def("__enter__", &HeldSignals::hold)
+      .def("__exit__", [](HeldSignals& self, const py::args&) { self.release(); });
+  module.def("signals_are_waiting", &HeldSignals::are_waiting);
 
   bind_launch(module);
   bind_placement(module);

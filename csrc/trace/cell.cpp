@@ -10,7 +10,7 @@
 namespace xlaplugin {
 namespace {
 
-enum Access : int64_t { kBlank, kRead, kWrite };
+enum Access : int64_t { kBlank, kRead, kWrite, kRestore };
 
 constexpr size_t kMaxAccessSignatures = 1 << 14;
 
@@ -73,11 +73,11 @@ void append(Key& key, c10::ScalarType dtype, c10::IntArrayRef sizes, c10::IntArr
 }
 
 std::shared_ptr<const Signature> signature_of(Access access, const Geometry& view,
-                                              const Layout* base = nullptr) {
+                                              const Layout* base = nullptr, int32_t checks = 0) {
   static auto& known = *new std::unordered_map<Key, std::shared_ptr<Signature>, KeyHash>;
   static int32_t last_id = 0;
 
-  Key key{access, view.conj, view.neg, base && is_block(view, nbytes_of(*base))};
+  Key key{access, view.conj, view.neg, base && is_block(view, nbytes_of(*base)), checks};
   append(key, view.dtype, view.sizes, view.strides);
   if (base) append(key, base->dtype, base->sizes, base->strides);
   if (auto found = known.find(key); found != known.end()) return found->second;
@@ -130,7 +130,16 @@ Value Cell::read(const Geometry& view) const {
 
 void Cell::write(const Geometry& view, Value written) {
   if (c10::multiply_integers(view.sizes) == 0) return;
+  int32_t checks = is_capturing() ? 0 : step_trace().checks_of_this_thread();
+  if (value && checks > (history.empty() ? 0 : history.back().checks)) {
+    history.push_back({checks, value});
+  }
   if (covers(view, nbytes)) {
+    if (!history.empty() && !matches(view, layout)) {
+      for (Earlier& earlier : history) {
+        earlier.value = step_trace().add(signature_of(kRead, view, &layout), {earlier.value}, {0});
+      }
+    }
     layout.dtype = view.dtype;
     layout.sizes.assign(view.sizes.begin(), view.sizes.end());
     layout.strides.assign(view.strides.begin(), view.strides.end());
@@ -161,6 +170,13 @@ void Cell::copy_bytes(const Cell& source) {
   write(whole(shared), source.read(whole(shared)));
 }
 
+void Cell::protect() {
+  for (; !history.empty(); history.pop_back()) {
+    auto signature = signature_of(kRestore, whole(layout), nullptr, history.back().checks);
+    value = step_trace().add(std::move(signature), {history.back().value, value});
+  }
+}
+
 void Cell::set(Value next) {
   auto& cells = step_trace().cells;
   bool pending = next && !next.data() && !is_capturing();
@@ -178,6 +194,7 @@ void Cell::set(Value next) {
     pending_index = -1;
     replaced = {};
   }
+  if (!pending) history.clear();
   value = std::move(next);
 }
 

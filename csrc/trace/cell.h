@@ -1,6 +1,8 @@
 // What an xla storage points to: its current value. Tensors are views of a cell, as on CPU.
 #pragma once
 
+#include <vector>
+
 #include "trace/node.h"
 
 namespace xlaplugin {
@@ -37,6 +39,9 @@ struct Cell {
   // Takes over as many leading bytes of `source` as fit.
   void copy_bytes(const Cell& source);
 
+  // Makes the pending value give way to an earlier one if a check before its write fails.
+  void protect();
+
   void set(Value next);
   bool is_whole(const Geometry& view) const;  // Whether reading `view` gives `value` itself.
   bool is_pending() const { return pending_index >= 0; }
@@ -50,6 +55,14 @@ struct Cell {
 
   // The data that a pending write replaced. The run may build the new value in its buffer.
   Value replaced;
+
+  // Values that were overwritten after a check, where eager would have stopped if it failed.
+  struct Earlier {
+    int32_t checks;  // How many of the step's effects came before the write.
+    Value value;
+  };
+  std::vector<Earlier> history;
+
   int64_t pending_index = -1;  // In the step's list of cells.
   uint64_t stamp = 0;          // Scratch space, to find a cell that one call uses twice.
 };

@@ -99,6 +99,7 @@ class Cutter {
     }
     append(graph, outputs);
     append(graph, donated);
+    graph.donates = !donated.empty();
   }
 
   static void append(Graph& graph, const std::vector<int32_t>& list) {
@@ -118,6 +119,9 @@ class Cutter {
 std::vector<Graph> cut_step(bool may_split) {
   Trace& trace = step_trace();
   const std::vector<Cell*> cells = trace.cells;
+  int64_t length = may_split ? trace.piece_length() : 0;
+  // A piece does not see the checks of the others.
+  if (!length) std::ranges::for_each(cells, &Cell::protect);
   std::vector<Value> roots;
   roots.reserve(cells.size());
   for (const Cell* cell : cells) roots.push_back(cell->value);
@@ -130,7 +134,6 @@ std::vector<Graph> cut_step(bool may_split) {
   }
 
   c10::ArrayRef<Node*> nodes = cutter.nodes();
-  int64_t length = may_split ? trace.piece_length() : 0;
   auto piece_of = [&](const Node* node) { return length ? node->position / length : 0; };
   if (length) {
     for (const Node* node : nodes) {

@@ -19,6 +19,7 @@ struct Graph {
   std::vector<int64_t> scalars;
   std::vector<c10::intrusive_ptr<Data>> inputs;
   std::vector<c10::intrusive_ptr<Data>> outputs;  // They have no buffer until the graph is run.
+  bool donates = false;
   std::shared_ptr<Outcome> outcome = std::make_shared<Outcome>();
 };
 

@@ -9,6 +9,11 @@ constexpr size_t kNodesInAnIrregularPiece = 1 << 11;
 
 thread_local std::vector<std::unique_ptr<Trace>> captures;
 
+thread_local struct {
+  uint64_t cuts = 0;
+  int32_t count = 0;
+} last_check;
+
 // The shortest period of `ids`, from the Knuth-Morris-Pratt table of borders.
 size_t period_of(c10::ArrayRef<int32_t> ids) {
   std::vector<size_t> border(ids.size(), 0);
@@ -46,7 +51,10 @@ Value Trace::add(std::shared_ptr<const Signature> signature, Values operands, Sc
   auto node = c10::make_intrusive<Node>();
   node->position = static_cast<int64_t>(ids.size());
   ids.push_back(signature->id);
-  if (signature->effects) effects.push_back(node);
+  if (signature->effects) {
+    effects.push_back(node);
+    if (captures.empty()) last_check = {cuts, static_cast<int32_t>(effects.size())};
+  }
   node->signature = std::move(signature);
   node->operands = std::move(operands);
   node->scalars = std::move(scalars);
@@ -71,7 +79,12 @@ bool Trace::is_full() {
   return ids.size() >= limit;
 }
 
+int32_t Trace::checks_of_this_thread() const {
+  return last_check.cuts == cuts ? last_check.count : 0;
+}
+
 void Trace::clear() {
+  ++cuts;
   continued = ids.size() >= kMaxNodes;
   ids.clear();
   effects.clear();

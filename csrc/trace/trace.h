@@ -23,11 +23,15 @@ struct Trace {
   // Whether a loop that never cuts has recorded or uploaded enough to need a cut now.
   bool is_full();
 
+  // How many effects there were when this thread last recorded one. Threads do not stop each other.
+  int32_t checks_of_this_thread() const;
+
   void clear();
 
   std::vector<int32_t> ids;  // The signature of each node, dead ones included.
   std::vector<Cell*> cells;  // Live cells whose value is pending.
   std::vector<c10::intrusive_ptr<Node>> effects;
+  uint64_t cuts = 0;
   size_t uploaded_bytes = 0;
   size_t limit = kMaxNodes;
   bool continued = false;  // The last cut came from the limit, so this is more of a long loop.

@@ -81,6 +81,7 @@ MODES = {
     "strided": Mode(torch.float32),
     "gradient": Mode(torch.float32, _gradients, lambda info: info.supports_autograd),
     "bfloat16": Mode(torch.bfloat16),
+    "float16": Mode(torch.float16),
     "bool": Mode(torch.bool),
     "complex64": Mode(torch.complex64),
     "out": Mode(torch.float32, _out, lambda info: info.supports_out),

@@ -13,6 +13,7 @@ _MODES = {
     "strided": "float32, non-contiguous inputs",
     "int64": "int64",
     "bfloat16": "bfloat16",
+    "float16": "float16",
     "bool": "bool",
     "complex64": "complex64",
     "gradient": "float32 gradients",

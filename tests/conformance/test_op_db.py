@@ -1,4 +1,4 @@
-"""A seeded slice of what `run.py` checks in full. CONFORMANCE_SEED picks another."""
+"""A slice of what `run.py` checks in full. Each commit has its own: see ../conftest.py."""
 
 import os
 import random
@@ -12,7 +12,7 @@ CASES_PER_MODE = 25
 
 
 def _slice():
-    chooser = random.Random(os.environ.get("CONFORMANCE_SEED", "0"))
+    chooser = random.Random(os.environ["CONFORMANCE_SEED"])
     for mode in harness.MODES:
         names = [name for name, info in samples.OPERATORS.items() if harness.applies(info, mode)]
         yield from ((name, mode) for name in chooser.sample(names, CASES_PER_MODE))

@@ -158,7 +158,7 @@ def ptx_of(compile_for, monkeypatch, tmp_path_factory):
 
     def compile_step(step, **more):
         folder = tmp_path_factory.mktemp("dump")
-        more["xla_dump_to"] = str(folder)
+        more |= {"xla_dump_to": str(folder), "xla_dump_emitter_re": "ptx"}
         monkeypatch.setattr(compiler, "options", lambda target: options(target) | more)
         return compile_for("h100", step), sorted(p.read_text() for p in folder.glob("*.ptx"))
 

@@ -11,7 +11,7 @@ import socket
 import sys
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import NoReturn
@@ -32,6 +32,9 @@ _POLL_SECONDS = 0.25
 
 # How often this process has begun something that all the members of a group must take part in.
 begun: Counter[Group] = Counter()
+
+# Under SPMD, the latest things that all the processes must do in one order, by their numbers.
+_in_step: deque[tuple[int, str]] = deque(maxlen=16)
 
 _rounds: Counter[Group] = Counter()
 _watcher: threading.Thread | None = None
@@ -58,6 +61,27 @@ def abort(message: str = "") -> NoReturn:
         os._exit(1)
 
 
+def keep_step(what: str) -> None:
+    """Notes what this process of an SPMD job does next, for the others to compare with theirs."""
+    _in_step.append((_in_step[-1][0] + 1 if _in_step else 0, what))
+
+
+def _compare_steps(store: dist.Store, me: world.World) -> None:
+    """Neighbours compare. A process that is out of step waits for the others, so it has time to."""
+    mine = dict(_in_step.copy())
+    store.set(f"in_step/{me.rank}", json.dumps(list(mine.items())))
+    other = (me.rank + 1) % me.size
+    if not store.check([f"in_step/{other}"]):
+        return
+    for number, theirs in json.loads(store.get(f"in_step/{other}")):
+        if mine.get(number, theirs) != theirs:
+            abort(
+                f"process {me.rank} {mine[number]}, but process {other} {theirs}. The processes of "
+                "an SPMD job must do the same work, and read a tensor that is pending or sharded "
+                "together: not under `if rank == 0`."
+            )
+
+
 def _watch(store: dist.Store, me: world.World) -> None:
     """Returns when all have left. A peer that is killed is the launcher's to notice, or XLA's."""
     left: dict[int, dict[Group, int]] = {}
@@ -69,6 +93,8 @@ def _watch(store: dist.Store, me: world.World) -> None:
             for rank, counts in left.items():
                 if any(rank in g and n > counts.get(g, 0) for g, n in begun.copy().items()):
                     abort(f"rank {me.rank} waits for rank {rank}, which has already finished.")
+            if _in_step:
+                _compare_steps(store, me)
             time.sleep(_POLL_SECONDS if len(left) < me.size else 0)
     except dist.DistError:
         abort(f"rank {me.rank} has lost the process that started or leads its job.")
@@ -123,6 +149,12 @@ def exchange(payload: bytes, group: Group) -> list[bytes]:
         for stale in (*keys_of(rank, age=1), key(rank, age=1)):
             shared.delete_key(stale)
     return payloads
+
+
+def all_agree(description: str) -> bool:
+    """Whether all the processes of an SPMD job are about to do the same."""
+    keep_step("reads a tensor or starts a new program")
+    return len(set(exchange(description.encode(), everyone()))) == 1
 
 
 def free_ports(count: int) -> list[int]:

@@ -22,7 +22,7 @@ from jax import lax
 from jax.experimental import serialize_executable
 
 from torch_xlaplugin import _settings
-from torch_xlaplugin._executor import client, disk_cache, statistics
+from torch_xlaplugin._executor import client, disk_cache, signals, statistics
 from torch_xlaplugin._executor.partitioning import Target
 from torch_xlaplugin._extension import _C
 from torch_xlaplugin._lowering.graph import Graph
@@ -31,8 +31,12 @@ from torch_xlaplugin._lowering.native import CORES, lowering_for
 # Left on, XLA skips roundings to half precision that eager makes, and GradScaler looks for.
 _OPTIONS: dict[str, Any] = {"xla_allow_excess_precision": False}
 _PLATFORM_OPTIONS: dict[str, dict[str, Any]] = {
-    # Without it XLA copies each donated weight that backward still reads when its update is ready.
-    "CPU": {"xla_cpu_copy_insertion_use_region_analysis": True},
+    "CPU": {
+        # Without it XLA copies each donated weight that backward still reads after its update.
+        "xla_cpu_copy_insertion_use_region_analysis": True,
+        # YNNPACK's reductions drop NaN, and skip roundings to half precision.
+        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    },
 }
 # The second keeps a deterministic scatter, such as an embedding's gradient, from becoming a loop.
 _DETERMINISTIC_CUDA_OPTIONS = {
@@ -169,10 +173,17 @@ def start(target: Target, constants: Sequence[Any], packs: Sequence[np.ndarray])
 
 def finish(compiled: Future[Any], graph: Graph) -> Any:
     """Waits for the executable, and tells a person at a terminal why the wait is long."""
-    if not compiled.done() and not wait([compiled], QUIET_SECONDS).done and sys.stderr.isatty():
+    quiet_until = time.monotonic() + QUIET_SECONDS
+
+    def is_done(seconds: float) -> bool:
+        return compiled.done() or bool(wait([compiled], seconds).done)
+
+    signals.wait(lambda seconds: is_done(seconds) or time.monotonic() > quiet_until)
+    if not compiled.done() and sys.stderr.isatty():
         print(
             f"torch_xlaplugin: compiling a step of {len(graph.nodes):,} operators for "
             f"{client.platform()}. Later steps and later runs will reuse it.",
             file=sys.stderr,
         )
+    signals.wait(is_done)
     return compiled.result()

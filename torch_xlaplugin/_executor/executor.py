@@ -1,6 +1,8 @@
 """Cuts what is pending and runs it."""
 
 import atexit
+import contextlib
+import os
 import sys
 import threading
 import time
@@ -19,11 +21,14 @@ from torch_xlaplugin._executor import (
     joins,
     partitioning,
     programs,
+    rescue,
+    signals,
     statistics,
     transfers,
 )
 from torch_xlaplugin._executor.flight import Flight, Run
 from torch_xlaplugin._extension import _C
+from torch_xlaplugin._lowering.graph import Graph
 
 # Enough for recording to overlap running. Each further run in flight would only hold memory.
 _MAX_IN_FLIGHT = 2
@@ -31,6 +36,7 @@ _MAX_IN_FLIGHT = 2
 # Orders cuts and runs. Graphs wait in `_launches` only if a compile or a wait was interrupted.
 _lock = threading.RLock()
 _launches: deque[_C.Launch] = deque()
+_undos: dict[_C.Launch, list[rescue.Undo]] = {}
 _flight = Flight()
 
 # How often the program has ended a step itself, and how often it has asked for a result.
@@ -71,9 +77,9 @@ def _join_on_host(launch: _C.Launch) -> bool:
         return False
     with _as_refusal:
         outputs = joins.run(launch, graph)
-    with _C.DeferredInterrupt():
-        launch.resolve(outputs)
-        _launches.popleft()
+    launch.resolve(outputs)
+    _launches.popleft()
+    _undos.pop(launch, None)
     return True
 
 
@@ -81,6 +87,8 @@ def _start(launch: _C.Launch) -> None:
     if _join_on_host(launch):
         return
     _flight.wait(leaving=_MAX_IN_FLIGHT - 1)
+    if launch.donates and _flight.may_spoil(launch):
+        _flight.wait()
     with jax.enable_x64(True), _as_refusal:
         inputs = launch.inputs()
         request = partitioning.request(launch, inputs)
@@ -88,19 +96,40 @@ def _start(launch: _C.Launch) -> None:
     program, executable = programs.find(launch, bits, request)
     graph = program.graph
     with jax.enable_x64(True), _as_refusal:
+        spared = rescue.spared(graph, launch, inputs)
         inputs = program.target.arguments(launch, inputs)
         program.target.announce(executable)
-        with _C.DeferredInterrupt():
-            started = time.perf_counter_ns()
-            outputs = executable(*inputs, *program.pack(bits))
-            launch.resolve(outputs)
-            _launches.popleft()
-            _flight.add(Run(launch, program, outputs[-1], started, _eager_debugging))
+        started = time.perf_counter_ns()
+        outputs = executable(*inputs, *program.pack(bits))
+        undos = _undos.pop(launch, [])
+        if spared:
+            outputs = [spared.get(index, output) for index, output in enumerate(outputs)]
+            _flight.report(next(iter(launch.input_errors().values())), undos)
+            undos = []
+        launch.resolve(outputs)
+        _launches.popleft()
+        run = Run(launch, program, outputs[-1], started, _eager_debugging, undos, set(spared))
+        _flight.add(run)
     if events.listeners:
         events.emit(Kind.DISPATCH, started, program=program)
     statistics.count("ExecuteComputation")
     statistics.sample("TensorsGraphSize", len(graph.nodes))
     statistics.sample("InputOutputAliasCount", len(graph.donated))
+
+
+def _refuse(launch: _C.Launch, error: Exception) -> None:
+    """What it would have overwritten stays, unless a run that failed at its start has taken it."""
+    graph = Graph(launch)
+    earlier = {}
+    with contextlib.suppress(torch.OutOfMemoryError):  # Of an upload.
+        earlier = rescue.earlier_values(graph, launch.inputs()) if graph.donated else {}
+    kept = {i: x for i, x in earlier.items() if not (isinstance(x, jax.Array) and x.is_deleted())}
+    launch.resolve([kept.get(output) for output in range(len(graph.outputs))])
+    for output in range(len(graph.outputs)):
+        if output not in kept:
+            launch.poison(output, error)
+    for undo in _undos.pop(launch, []):
+        undo.action()
 
 
 def _start_all() -> None:
@@ -113,7 +142,7 @@ def _start_all() -> None:
             error = refusal.__cause__
             assert isinstance(error, Exception)
             if _launches and _launches[0] is launch:
-                launch.fail(errors.translated(error))
+                _refuse(launch, errors.translated(error))
                 _launches.popleft()
             failure = failure or error
     if failure:
@@ -127,9 +156,16 @@ def _cut(may_split: bool) -> None:
     client.device()
     if not may_split:
         _stepping_thread = threading.get_ident()
-    with _lock:
+
+    def cut_and_start() -> None:
+        count = len(_launches)
         _C.cut(_launches, may_split)
+        if (undos := rescue.take_undos()) and len(_launches) > count:
+            _undos[_launches[-1]] = undos
         _start_all()
+
+    with _lock:
+        signals.holding(cut_and_start)
 
 
 @torch.compiler.disable
@@ -165,7 +201,8 @@ def wait() -> None:
     """Returns when every run that was started has finished and its metrics are recorded."""
     client.device()
     with _lock:
-        _start_all()
+        if _launches:
+            signals.holding(_start_all)
     _flight.wait()
     _flight.raise_unreported()
 
@@ -203,6 +240,14 @@ def buffer_of(whole: torch.Tensor) -> jax.Array | np.ndarray:
 @observed(Kind.READ)
 def download(whole: torch.Tensor, shape: tuple[int, ...]) -> np.ndarray:
     return transfers.fetch(buffer_of(whole), shape)
+
+
+def _after_fork() -> None:
+    if client.is_started():
+        _C.abandon_at_exit((client.everything(), programs.everything(), _flight))
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 @atexit.register

@@ -4,13 +4,16 @@ import queue
 import threading
 import time
 from collections import deque
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from torch_xlaplugin._debug import events
-from torch_xlaplugin._executor import errors, statistics
+from torch_xlaplugin._executor import errors, signals, statistics
 from torch_xlaplugin._executor.programs import Program
+from torch_xlaplugin._executor.rescue import Undo
 from torch_xlaplugin._extension import _C
 
 
@@ -20,6 +23,8 @@ class Run(NamedTuple):
     status: Any  # Ready when the whole run is.
     started_ns: int
     eager: bool
+    undos: Sequence[Undo]
+    spared: Collection[int]  # Outputs that hold what they would have overwritten.
 
 
 class Flight:
@@ -29,6 +34,8 @@ class Flight:
         self._started = self._finished = 0
         self._last_end_ns = 0
         self._unreported: deque[Exception] = deque()
+        self._due: deque[Undo] = deque()
+        self._last: tuple[_C.Launch, frozenset[int]] | None = None
         self._watcher: threading.Thread | None = None
 
     def add(self, run: Run) -> None:
@@ -38,7 +45,21 @@ class Flight:
             self._watcher = threading.Thread(target=self._watch, name="xla-watch", daemon=True)
             self._watcher.start()
         self._started += 1
+        self._last = run.launch, run.program.graph.spoilage.exposed
         self._queue.put(run)
+
+    def may_spoil(self, launch: _C.Launch) -> bool:
+        """Whether the latest run is unfinished, and might spoil an input of `launch`."""
+        if self._last is None or self._finished == self._started:
+            return False
+        earlier, exposed = self._last
+        if earlier.input_errors():
+            return True
+        return bool(exposed) and not exposed.isdisjoint(launch.taken_from(earlier))
+
+    def report(self, error: Exception, undos: Sequence[Undo]) -> None:
+        self._due += undos
+        self._unreported.append(error)
 
     def wait(self, leaving: int = 0) -> None:
         """Returns once at most `leaving` of the runs started so far are unfinished."""
@@ -46,7 +67,7 @@ class Flight:
         if self._finished < target:
             begun = events.now()
             with self._changed:
-                self._changed.wait_for(lambda: self._finished >= target)
+                signals.wait(lambda s: self._changed.wait_for(lambda: self._finished >= target, s))
             if events.listeners:
                 events.emit(events.Kind.WAIT, begun)
 
@@ -55,6 +76,8 @@ class Flight:
         if self._unreported:
             error = self._unreported[0]
             self._unreported.clear()
+            while self._due:
+                self._due.popleft().action()
             raise errors.fresh(error)
 
     def close(self) -> None:
@@ -76,6 +99,9 @@ class Flight:
         launch, graph = run.launch, run.program.graph
         failure = None
         try:
+            # If an output could not be allocated, the conversion alone would wait for ever.
+            if isinstance(run.status, jax.Array):
+                run.status.block_until_ready()
             status = np.asarray(run.status)
         except Exception as error:
             failure = errors.translated(error)
@@ -99,6 +125,8 @@ class Flight:
                 if failed and node not in own:
                     name = graph.nodes[node].call.name
                     own[node] = errors.failed_check(name, check, sites[node], run.eager)
-            for output, cause in graph.spread(inherited, own):
-                launch.poison(output, cause)
+            for output, cause in graph.spoilage.spread(inherited, own):
+                if output not in run.spared:
+                    launch.poison(output, cause)
+            self._due += (u for u in run.undos if graph.spoilage.stops_before(u.checks, own))
             self._unreported += own.values()

@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceShardin
 from torch_xlaplugin._distributed import peers, world
 from torch_xlaplugin._executor import client, placements
 from torch_xlaplugin._extension import _C
-from torch_xlaplugin._lowering import collectives, partitioner, sharding
+from torch_xlaplugin._lowering import arithmetic_guards, collectives, partitioner, sharding
 from torch_xlaplugin._lowering.graph import Graph
 from torch_xlaplugin._lowering.native import portable
 from torch_xlaplugin._lowering.sharding import Spec
@@ -98,7 +98,7 @@ class Target:
         )
 
     def lower(self, step: Step, packs: Sequence[jax.ShapeDtypeStruct]) -> Any:
-        return self._jit(step).lower(*self.graph.inputs, *packs)
+        return arithmetic_guards.lower(self._jit(step), [*self.graph.inputs, *packs])
 
     def _relabelled(self, array: jax.Array) -> jax.Array:
         return array.addressable_data(0)
@@ -233,16 +233,15 @@ class Sharded(Target):
         if self._communicates is None:
             communicates = bool(_COMMUNICATES.search(executable.as_text()))
             # Also a wait, since Gloo gives the processes only 30 s to connect.
-            if (
-                communicates
-                and len(set(peers.exchange(self.graph.hash.encode(), peers.everyone()))) > 1
-            ):
+            if communicates and not peers.all_agree(self.graph.hash):
                 raise RuntimeError(
                     "The processes of an SPMD job have recorded different steps. All must do the "
                     "same work, and read a tensor that is pending or sharded at the same point."
                 )
             self._communicates = communicates
-        peers.begun[peers.everyone()] += self._communicates
+        if self._communicates:
+            peers.keep_step(f"runs the program {self.graph.hash[:8]}")
+            peers.begun[peers.everyone()] += 1
 
 
 def choose(graph: Graph, request: Request | None) -> Target:

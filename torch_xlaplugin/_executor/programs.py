@@ -1,6 +1,8 @@
 """Compiled programs by graph key, and which of a graph's scalars are constants."""
 
+import gc
 from collections import OrderedDict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from torch_xlaplugin._lowering.call import FLOAT, INT
 from torch_xlaplugin._lowering.graph import Graph
 
 MAX_PROGRAMS = 512
+_MAPS_FOR_A_VALUE = 6  # More than any program was seen to take.
 
 # Scalars that start to change one by one would each cost a compile. After this many, all vary.
 _MAX_REVISIONS = 3
@@ -64,6 +67,36 @@ class Program:
 
 
 _programs: OrderedDict[tuple[bytes, partitioning.Request | None], Program] = OrderedDict()
+_spare_maps = 0
+
+
+def everything() -> list[Program]:
+    return list(_programs.values())
+
+
+def _count_maps() -> int:
+    return Path("/proc/self/maps").read_bytes().count(b"\n")
+
+
+def _make_room(graph: Graph) -> None:
+    """Each CPU kernel takes memory maps, and a process that has none left is aborted."""
+    global _spare_maps
+    while len(_programs) >= MAX_PROGRAMS:
+        _programs.popitem(last=False)
+    wanted = _MAPS_FOR_A_VALUE * sum(len(node.call.results) for node in graph.nodes)
+    # Counting takes milliseconds, so it waits until the estimates add up to something.
+    if (_spare_maps := _spare_maps - wanted) >= 0:
+        return
+    limit = max_maps()
+    while _programs and _count_maps() + min(wanted, limit // 4) > limit * 3 // 4:
+        for _ in range(1 + len(_programs) // 8):
+            _programs.popitem(last=False)
+        gc.collect()
+    _spare_maps = limit // 16
+
+
+def max_maps() -> int:
+    return int(Path("/proc/sys/vm/max_map_count").read_text())
 
 
 def is_known(key: bytes) -> bool:
@@ -82,9 +115,9 @@ def find(
     else:
         begun = events.now()
         target = program.target if program else partitioning.choose(Graph(launch), request)
+        _programs.pop(key, None)
+        _make_room(target.graph)
         program = _programs[key] = Program(target, launch, program)
-        if len(_programs) > MAX_PROGRAMS:
-            _programs.popitem(last=False)
     _programs.move_to_end(key)
     if begun:
         events.emit(events.Kind.GRAPH, begun, program=program)

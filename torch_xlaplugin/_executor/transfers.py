@@ -41,8 +41,7 @@ def send(snapshot: np.ndarray) -> np.ndarray:
 
 def _gathered(buffer: jax.Array) -> jax.Array:
     """Other processes hold some of the shards, and must be reading the same tensor."""
-    described = repr(("read", buffer.shape, buffer.dtype)).encode()
-    if len(set(peers.exchange(described, peers.everyone()))) > 1:
+    if not peers.all_agree(repr(("read", buffer.shape, buffer.dtype))):
         raise RuntimeError("All the processes of an SPMD job must read a sharded tensor together.")
     assert isinstance(buffer.sharding, NamedSharding)
     with jax.enable_x64(True):

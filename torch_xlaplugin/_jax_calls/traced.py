@@ -115,7 +115,8 @@ def _build(closed: Any, x64: bool) -> Kernel:
 
     # What cannot be lowered fails here, at the call, and not with the whole step.
     with jax.enable_x64(x64), jax.default_device(client.device()):
-        lowered = jax.jit(function, keep_unused=True).lower(*operands)
+        # JAX keeps a megabyte for as long as the function that it lowered is alive.
+        lowered = jax.jit(lambda *stored: function(*stored), keep_unused=True).lower(*operands)
     return Kernel(lowered.as_text().encode(), sealed, results)
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,12 @@ FLOAT = np.dtype(np.float64)
 INT = np.dtype(np.int64)
 
 _ids = itertools.count(1)
+_needed: ContextVar[list[Any]] = ContextVar("needed")
+
+
+def keep_alive(value: Any) -> None:
+    """For a lowering that will look `value` up again whenever its call is traced."""
+    _needed.get().append(value)
 
 
 class Write(NamedTuple):
@@ -79,9 +86,15 @@ class Call:
         slots = [item for item in flat if isinstance(item, Number) and item.index is not None]
         self.scalars = [FLOAT if isinstance(slot.value, float) else INT for slot in slots]
 
+        needed: list[Any] = []
+
         def run(operands: list[Array], scalars: list[Array], seed: Array) -> Any:
-            with checks.collecting() as found:
-                self.returns, self.writes, arrays = body(Values(operands, scalars, seed))
+            token = _needed.set(needed)
+            try:
+                with checks.collecting() as found:
+                    self.returns, self.writes, arrays = body(Values(operands, scalars, seed))
+            finally:
+                _needed.reset(token)
             self.checks = [check for check, _ in found]
             layouts = [item for item in leaves(self.returns) if isinstance(item, Layout)]
             layouts += [write.layout for write in self.writes]

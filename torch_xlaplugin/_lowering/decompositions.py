@@ -24,6 +24,9 @@ _CPU_CODE = frozenset(
     }
 )
 
+# For each operator, the decomposition that last served it.
+PROVEN: dict[OpOverload, Callable[..., Any]] = {}
+
 
 def _candidates(op: OpOverload) -> Iterator[Callable[..., Any]]:
     if op in DECOMPOSITIONS:
@@ -56,7 +59,10 @@ def body(op: OpOverload, arguments: Sequence[Any], layouts: list[Any] | None) ->
     failure = None
     for decomposition in _candidates(op):
         try:
-            return capture(functools.partial(apply, decomposition), arguments, written, layouts)
+            found = capture(functools.partial(apply, decomposition), arguments, written, layouts)
         except Exception as error:
             failure = error
+        else:
+            PROVEN[op] = decomposition
+            return found
     raise NotLowerable(f"{op} has no lowering and no usable decomposition") from failure

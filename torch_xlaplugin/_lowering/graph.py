@@ -3,27 +3,29 @@
 import contextlib
 import functools
 import hashlib
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from torch_xlaplugin._extension import _C
 from torch_xlaplugin._lowering import storage
+from torch_xlaplugin._lowering.arithmetic_guards import settled
 from torch_xlaplugin._lowering.call import Call
 from torch_xlaplugin._lowering.checks import Check
 from torch_xlaplugin._lowering.collectives import COLLECTIVE
+from torch_xlaplugin._lowering.spoilage import Spoilage
 
-# Lowerings select on these values, so XLA has to see them; together they cannot overflow.
-_TRANSPARENT = frozenset({0, 1, -1, 0.5, -0.5, 2, 3})
+# These end in a library's kernel, or start with one, and nothing is rewritten across that.
+_GIVE_PRODUCTS = re.compile(r"aten::(b?mm|convolution(_backward)?|_scaled_dot_product_.*)")
+_TAKE_FACTORS = re.compile(rf"{_GIVE_PRODUCTS.pattern}|aten::(addmm|baddbmm)")
 
 
-def _kept_apart(scalars: Sequence[Any]) -> list[Any]:
-    """Hides float constants from XLA, which would turn `x * 1e20 * 1e20` into `x * inf`."""
-    hidden = functools.cache(jax.lax.optimization_barrier)
-    return [hidden(s) if isinstance(s, float) and s not in _TRANSPARENT else s for s in scalars]
+_choose = jax.jit(jax.lax.select)
 
 
 class Node(NamedTuple):
@@ -64,6 +66,7 @@ class Graph:
         self.inputs = [inputs[index] for index in sorted(inputs)]
         self.outputs = list(islice(words, next(words)))
         self.donated = list(islice(words, next(words)))
+        self.spoilage = Spoilage(self.nodes, self.outputs)
 
     @functools.cached_property
     def hash(self) -> str:
@@ -92,33 +95,40 @@ class Graph:
         """
         values: list[Any] = []
         failures: list[Any] = []
-        apart = _kept_apart(scalars)
+        # Values that are the bare result of arithmetic, and what their readers get instead.
+        unsettled: dict[int, Any] = {}
 
         def look_up(references: list[int]) -> list[Any]:
             return [values[v] if v >= 0 else inputs[~v] for v in references]
 
+        def settle(value: int) -> Any:
+            if unsettled[value] is None:
+                unsettled[value] = settled(values[value])
+            return unsettled[value]
+
+        @functools.cache
+        def any_failed(after: int) -> Any:
+            last = self.spoilage.checking[after - 1]
+            pairs = zip(self.checks, failures, strict=False)
+            return jnp.stack([f for (n, _), f in pairs if n <= last]).any()
+
         for index, node in enumerate(self.nodes):
+            call, operands = node.call, look_up(node.operands)
+            if isinstance(call, storage.Restore):
+                chooses = self.spoilage.is_worthwhile(node)
+                values += [_choose(any_failed(call.after), *operands)] if chooses else operands[1:]
+                continue
             with jax.named_scope(f"node{index}") if numbered else contextlib.nullcontext():
-                # Random values have no eager ones to match, and folding spares each GPU thread
-                # dropout's arithmetic on its probability, in float64.
-                own = (scalars if node.call.random else apart)[node.scalars]
-                results, failed = node.call.emit(look_up(node.operands), own)
+                if isinstance(call, Call):
+                    computes = not _GIVE_PRODUCTS.fullmatch(call.name)
+                    if not _TAKE_FACTORS.fullmatch(call.name):
+                        pairs = zip(node.operands, operands, strict=True)
+                        operands = [settle(v) if v in unsettled else x for v, x in pairs]
+                else:
+                    computes = any(v in unsettled for v in node.operands)
+                results, failed = call.emit(operands, scalars[node.scalars])
+            if computes:
+                unsettled |= dict.fromkeys(range(len(values), len(values) + len(results)))
             values += results
             failures += failed
         return look_up(self.outputs), failures
-
-    def spread(
-        self, from_inputs: dict[int, Exception], from_nodes: dict[int, Exception]
-    ) -> Iterable[tuple[int, Exception]]:
-        """The outputs that depend on a failed input or node, each with the earliest error."""
-        errors = {~index: error for index, error in from_inputs.items()}
-        first = 0
-        for index, node in enumerate(self.nodes):
-            inherited = (errors[v] for v in node.operands if v in errors)
-            end = first + len(node.call.results)
-            if (error := next(inherited, from_nodes.get(index))) is not None:
-                # A collective's last result is its token, which bad data leaves intact.
-                last = end - (node.call.name == COLLECTIVE.name())
-                errors |= dict.fromkeys(range(first, last), error)
-            first = end
-        return [(index, errors[v]) for index, v in enumerate(self.outputs) if v in errors]

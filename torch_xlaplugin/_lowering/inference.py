@@ -15,12 +15,16 @@ from torch_xlaplugin._lowering.registry import INFERENCES
 from torch_xlaplugin._lowering.specs import Layout, Number, Operand, leaves, map_leaves
 
 _MAX_PROBED_ELEMENTS = 1 << 15
+_MAX_ELEMENTS_OF_USUAL_DTYPES = 1 << 20
+_MAX_ELEMENTS_OF_OTHER_DTYPES = 1 << 25
 _PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "vdot"})
 _HALVES = (torch.float16, torch.bfloat16)
 
 # Some CPU kernels trust their indices, so made-up data must be in range: 0 for an argument with
 # such a name, and elsewhere 1, which is a valid divisor, length and LAPACK pivot.
 _POSITIONS = re.compile("ind(ex|ices)|target|offset|sorter|mask|info")
+
+_accepted: set[tuple[OpOverload, str]] = set()
 
 
 class Objection(Exception):  # noqa: N818 (a verdict, which users never see)
@@ -91,18 +95,65 @@ def _probe(op: OpOverload, arguments: Sequence[Any], sizes: dict[int, int]) -> E
     return None
 
 
+def _elements(shapes: list[tuple[int, ...]], sizes: dict[int, int]) -> int:
+    return sum(math.prod(sizes.get(size, size) for size in shape) for shape in shapes)
+
+
+def _fewer_rows(op: OpOverload, arguments: Sequence[Any]) -> dict[int, int]:
+    """A size that only ever comes first is a batch. Others may be tied in ways no kernel checks."""
+    flat = list(leaves(arguments))
+    shapes = [item.shape for item in flat if isinstance(item, Layout) and item.shape]
+    tied = {size for shape in shapes for size in shape[1:]} | {n for n in flat if type(n) is int}
+    # A vector may be one of weights or statistics, which goes with a product of other sizes.
+    batches = sorted({s[0] for s in shapes if len(s) > 1 or len(s) == max(map(len, shapes))} - tied)
+    sizes = {size: rank + 2 for rank, size in enumerate(size for size in batches if size > 64)}
+
+    def shrunk(item: Any) -> Any:
+        if not isinstance(item, Operand):
+            return item
+        like = Layout.contiguous([sizes.get(size, size) for size in item.shape], item.dtype)
+        return Operand(like.shape, like.strides, item.dtype, item.index)
+
+    try:
+        return sizes if sizes and infer(op, map_leaves(shrunk, arguments)) else {}
+    except Objection:
+        return {}
+
+
+def _dtypes(items: Any) -> set[torch.dtype]:
+    return {item.dtype for item in leaves(items) if isinstance(item, Layout)}
+
+
+def _kinds(item: Any) -> Any:
+    if isinstance(item, Layout):
+        return item.dtype, len(item.shape)
+    return type(item) if isinstance(item, Number | float) else item
+
+
 def refusal(op: OpOverload, arguments: Sequence[Any], results: Any = None) -> Exception | None:
     """The error of the CPU kernel on made-up data: Meta accepts much that eager refuses.
 
-    With the `results` of a call that looks right, this is cheap: large operands are shrunk where
-    that is safe, and otherwise trusted.
+    With the `results` of a call that looks right, this is cheap. Large operands are shrunk where
+    that is safe, and a large call is trusted once one with its dtypes and options has passed.
     """
     if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CPU"):
         return None
     shapes = [item.shape for item in leaves([arguments, results]) if isinstance(item, Layout)]
-    if results is not None and sum(map(math.prod, shapes)) > _MAX_PROBED_ELEMENTS:
+    if results is None or _elements(shapes, {}) <= _MAX_PROBED_ELEMENTS:
+        return _probe(op, arguments, {})
+    if is_plain(op):
         large = sorted({size for shape in shapes for size in shape if size > 1})
-        shrunk = {size: rank + 2 for rank, size in enumerate(large)}
-        if not is_plain(op) or _probe(op, arguments, shrunk) is None:
-            return None
-    return _probe(op, arguments, {})
+        sizes = {size: rank + 2 for rank, size in enumerate(large)}
+        return _probe(op, arguments, sizes) and _probe(op, arguments, {})
+    kinds = op, repr([_kinds(item) for item in leaves(arguments) if type(item) is not int])
+    if kinds in _accepted:
+        return None
+    sizes = _fewer_rows(op, arguments)
+    dtypes = _dtypes(arguments) or _dtypes(results)
+    is_usual = [dtype.is_floating_point for dtype in dtypes - {torch.int64}] == [True]
+    most = _MAX_ELEMENTS_OF_USUAL_DTYPES if is_usual else _MAX_ELEMENTS_OF_OTHER_DTYPES
+    if _elements(shapes, sizes) > most:
+        return None
+    if not (error := _probe(op, arguments, sizes)):
+        _accepted.add(kinds)
+    return error and _probe(op, arguments, {}) if sizes else error

@@ -1,6 +1,7 @@
 """A function of JAX arrays that is recorded as one node."""
 
 import hashlib
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,13 +9,15 @@ import torch
 from jax import Array
 
 from torch_xlaplugin._extension import _C  # noqa: F401 (defines the operator)
+from torch_xlaplugin._lowering.call import keep_alive
 from torch_xlaplugin._lowering.registry import infers, lowers
 from torch_xlaplugin._lowering.specs import TORCH_DTYPES
 
 _OPERATOR = torch.ops.xlaplugin.call_jax.default
 
-# Never emptied: a pending node or a kept program may be lowered at any later time.
-_kernels: dict[int, "Kernel"] = {}
+# A kernel lives as long as a plan, a pending node or a program holds a call of it.
+_kernels: weakref.WeakValueDictionary[int, "Kernel"] = weakref.WeakValueDictionary()
+_exported: set["Kernel"] = set()  # An exported graph holds only the id.
 
 
 class Kernel:
@@ -33,9 +36,11 @@ class Kernel:
         self.function = function
         self.results = results
         self._id = int.from_bytes(hashlib.sha256(identity).digest()[:8], signed=True)
-        _kernels.setdefault(self._id, self)
+        self._registered = _kernels.setdefault(self._id, self)
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        if torch.compiler.is_compiling():
+            _exported.add(self)
         # The dispatcher finds the device by a tensor, and a function need not take one.
         return _OPERATOR(self._id, [torch.empty((), dtype=torch.bool, device="xla"), *tensors])
 
@@ -51,7 +56,8 @@ def _find(ident: int) -> Kernel:
 
 @lowers(_OPERATOR, probe=False)
 def _call(ident: int, arrays: list[Array]) -> list[Array]:
-    return list(_find(ident).function(arrays[1:]))
+    keep_alive(kernel := _find(ident))
+    return list(kernel.function(arrays[1:]))
 
 
 @infers(_OPERATOR)

@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
-from torch_xlaplugin._lowering import sharding
+from torch_xlaplugin._lowering import arithmetic_guards, sharding
 
 Bind = Callable[..., Array]
 
@@ -118,17 +118,12 @@ def _lower_guarded(primitive: Any, guard: Any, context: Any, *operands: Any, **p
     is_manual = getattr(context.module_context.axis_context, "manual_axes", None)
     form = bind if is_manual else lambda *arrays: guard(bind, *arrays, **params)
     # Within its guard, the primitive has JAX's own rule again.
-    plain = context.module_context.replace(
-        lowering_parameters=mlir.LoweringParameters(), lowering_cache={}
-    )
-    rule = mlir.lower_fun(form, multiple_results=False)
-    inner = context.replace(module_context=plain)
-    return rule(inner, *operands)
+    plain = arithmetic_guards.with_plain_rules(context)
+    return mlir.lower_fun(form, multiple_results=False)(plain, *operands)
 
 
 def lower(jitted: Any, arguments: Iterable[Any], factors: Sequence[int] = ()) -> Any:
     """`jitted.lower`, for a program of several devices. With no `factors`, nothing is split."""
     rules = [(lax.mulhi_p, mlir.lower_fun(_high_product, multiple_results=False))]
     rules += _Guards(factors).rules() if factors else ()
-    parameters = mlir.LoweringParameters(override_lowering_rules=tuple(rules))  # type: ignore[arg-type]
-    return jitted.trace(*arguments).lower(_private_parameters=parameters)
+    return arithmetic_guards.lower(jitted, arguments, rules)

@@ -9,11 +9,18 @@ import torch
 from torch._ops import OpOverload
 
 from torch_xlaplugin._extension import _C
-from torch_xlaplugin._lowering import builder, handwritten, inference, schemas
+from torch_xlaplugin._lowering import builder, decompositions, handwritten, inference, schemas
 from torch_xlaplugin._lowering import ops as _families  # noqa: F401 (registers the lowerings)
 from torch_xlaplugin._lowering.call import Call
 from torch_xlaplugin._lowering.registry import LOWERINGS, REWRITES, Scalar
-from torch_xlaplugin._lowering.specs import NotLowerable, Number, Operand, leaves
+from torch_xlaplugin._lowering.specs import (
+    Layout,
+    NotLowerable,
+    Number,
+    Operand,
+    leaves,
+    map_leaves,
+)
 
 _log = logging.getLogger("torch_xlaplugin.fallback")
 
@@ -21,6 +28,11 @@ _log = logging.getLogger("torch_xlaplugin.fallback")
 _MAY_OVERLAP = frozenset(
     {"fill_", "zero_", "masked_fill_", "index_fill_", "index_put_", "_index_put_impl_"}
 )
+
+# A model may well use two values of an option, and a node is quicker to record than its parts.
+_MAX_BAKED = 2
+_MAX_REMEMBERED = 1 << 14
+_baked: dict[tuple[OpOverload, str], set[str]] = {}
 
 
 class Policy(NamedTuple):
@@ -67,6 +79,13 @@ def _write_back(op: OpOverload, kernel: Callable[..., Any], arguments: list[Any]
     return targets[0] if len(targets) == 1 else targets
 
 
+def _bound(op: OpOverload, target: OpOverload, kernel: Any) -> Callable[[list[Any]], Any]:
+    """`kernel` does the work of `target`, which is `op` or its functional twin."""
+    if target is op:
+        return functools.partial(schemas.invoke, kernel, op)
+    return functools.partial(_write_back, op, kernel)
+
+
 def _rewrite(op: OpOverload, arguments: Sequence[Any]) -> Callable[[list[Any]], Any] | None:
     target = op if op in REWRITES else schemas.functional_of(op)
     if target is None or target not in REWRITES:
@@ -75,9 +94,57 @@ def _rewrite(op: OpOverload, arguments: Sequence[Any]) -> Callable[[list[Any]], 
     given = arguments if target is op else schemas.functional_arguments(op, arguments)
     if when and not schemas.invoke(when, target, given):
         return None
-    if target is op:
-        return functools.partial(schemas.invoke, kernel, op)
-    return functools.partial(_write_back, op, kernel)
+    return _bound(op, target, kernel)
+
+
+def _keeps_changing(op: OpOverload, arguments: Sequence[Any]) -> bool:
+    """Whether this call has now come with several values of numbers that a node would bake in."""
+    numbers: list[float] = []
+
+    def masked(item: Any) -> Any:
+        value = item.value if isinstance(item, Number) and item.index is None else item
+        if type(value) is not float:
+            return item
+        numbers.append(value)
+        return float
+
+    key = op, repr(map_leaves(masked, arguments))
+    if not numbers:
+        return False
+    if len(_baked) >= _MAX_REMEMBERED:
+        _baked.clear()
+    seen = _baked.setdefault(key, set())
+    if len(seen) < _MAX_BAKED:
+        seen.add(repr(numbers))
+    return repr(numbers) not in seen
+
+
+def _unbaked(op: OpOverload, arguments: Sequence[Any]) -> Callable[[list[Any]], Any] | None:
+    """Runs a decomposition at each call, since the operators in it take numbers as inputs."""
+    target = schemas.functional_of(op) or op
+    if target._schema.is_mutable:
+        return None
+    given = arguments if target is op else schemas.functional_arguments(op, arguments)
+    if target in LOWERINGS or not _keeps_changing(op, arguments):
+        return None
+    if target not in decompositions.PROVEN:
+        return None
+    try:
+        layouts = inference.infer(target, given)
+    except inference.Objection:
+        return None
+    if not layouts or not all(isinstance(layout, Layout) for layout in layouts):
+        return None
+    if inference.refusal(op, arguments, layouts):
+        return None
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        result = decompositions.PROVEN[target](*args, **kwargs)
+        pairs = zip(schemas.as_returns(target, result), layouts, strict=True)
+        fitted = [layout.empty("xla").copy_(x.reshape(layout.shape)) for x, layout in pairs]
+        return fitted[0] if len(fitted) == 1 else fitted
+
+    return _bound(op, target, kernel)
 
 
 def _is_off_device(argument: torch.Argument, item: Any) -> bool:
@@ -124,6 +191,9 @@ def plan(op: OpOverload, arguments: Sequence[Any]) -> Call | Callable[[list[Any]
     if _C.is_capturing():
         # Raising leaves nothing in the memo: outside this capture the verdict may differ.
         return builder.build(op, arguments)
+
+    if kernel := _unbaked(op, arguments):
+        return kernel
 
     lowering = LOWERINGS.get(builder.lowered_by(op))
     probe = inference.refusal if lowering is None or lowering.probe else lambda *_: None

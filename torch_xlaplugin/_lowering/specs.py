@@ -1,5 +1,6 @@
 """Descriptions of tensors and numbers, and the dtypes that torch and JAX share."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,8 @@ import numpy as np
 import torch
 from jax import Array, lax
 from torch._prims_common import is_non_overlapping_and_dense_or_false, make_contiguous_strides_for
+
+from torch_xlaplugin._lowering.arithmetic_guards import settled
 
 _NAMES = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 bfloat16 float16 float32 float64 "
@@ -90,6 +93,12 @@ def map_leaves(function: Callable[[Any], Any], nested: Any) -> Any:
     return function(nested)
 
 
+@functools.cache
+def _saturates(dtype: np.dtype) -> bool:
+    """Whether torch casts what is too large to the largest value. That depends on its version."""
+    return bool(torch.tensor(1e30, device="cpu").to(TORCH_DTYPES[dtype]).float().isfinite())
+
+
 def cast(value: Any, dtype: Any) -> Array:
     """Converts as torch does."""
     value = jnp.asarray(value)
@@ -97,10 +106,18 @@ def cast(value: Any, dtype: Any) -> Array:
         return value != 0
     if jnp.iscomplexobj(value) and not jnp.issubdtype(dtype, jnp.complexfloating):
         value = lax.real(value)
+    if value.dtype == jnp.bool and jnp.issubdtype(dtype, jnp.floating):
+        # XLA would turn a product with it into a choice, in which NaN times 0 is 0.
+        return lax.convert_element_type(settled(value.astype(jnp.float32)), dtype)
     narrow = jnp.issubdtype(dtype, jnp.integer) and dtype not in (jnp.int32, jnp.int64, jnp.uint64)
     if narrow and jnp.issubdtype(value.dtype, jnp.floating):
         # XLA saturates where torch wraps around.
         value = lax.convert_element_type(value, jnp.int64)
+    if jnp.dtype(dtype).name.startswith("float8") and value.dtype != dtype:
+        value = lax.convert_element_type(value, jnp.float32)
+        if _saturates(jnp.dtype(dtype)):
+            largest = float(jnp.finfo(dtype).max)
+            value = jnp.clip(value, -largest, largest)
     return lax.convert_element_type(value, dtype)
 
 

@@ -13,7 +13,7 @@ from torch_xlaplugin._extension import _C
 from torch_xlaplugin._lowering.call import INT
 from torch_xlaplugin._lowering.specs import Layout
 
-_BLANK, _READ, _WRITE = range(3)
+_BLANK, _READ, _WRITE, _RESTORE = range(4)
 
 
 def _physical_order(layout: Layout) -> list[int]:
@@ -153,6 +153,17 @@ class Access:
         )
 
 
+class Restore(Access):
+    """Chooses between a storage's earlier value and its new one. The graph makes the choice.
+
+    The earlier one stays if any of the step's first `after` checking nodes has failed.
+    """
+
+    def __init__(self, layout: Layout, after: int) -> None:
+        super().__init__(_WRITE, False, False, False, layout, layout)
+        self.name, self.scalars, self.after = "xla::keep_if_failed", [], after
+
+
 def _slice(value: Array, corner: Sequence[Any], sizes: Sequence[int]) -> Array:
     if any(isinstance(start, Array) for start in corner):
         return lax.dynamic_slice(value, corner, sizes, allow_negative_indices=False)
@@ -161,7 +172,7 @@ def _slice(value: Array, corner: Sequence[Any], sizes: Sequence[int]) -> Array:
 
 def decode(words: Sequence[int]) -> Access:
     """Reads the `access` of a C++ `Signature`."""
-    kind, conj, neg, is_block, *rest = words
+    kind, conj, neg, is_block, checks, *rest = words
 
     def layouts(stream: Iterator[int]) -> Iterator[Layout]:
         for code in stream:
@@ -170,4 +181,6 @@ def decode(words: Sequence[int]) -> Access:
             yield Layout(shape, strides, _C.dtype_of(code))
 
     found = list(layouts(iter(rest)))
+    if kind == _RESTORE:
+        return Restore(found[0], checks)
     return Access(kind, bool(conj), bool(neg), bool(is_block), found[0], found[-1])

@@ -11,6 +11,7 @@ from torch._dynamo.backends import registry, torchxla  # noqa: F401 (registers t
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext
+from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.utils._pytree import tree_leaves
 
 from torch_xlaplugin._lowering.regions import Region
@@ -39,6 +40,33 @@ def _reshape_views(module: fx.GraphModule) -> None:
     module.recompile()
 
 
+def _run_and_save_state(op: Any, *args: Any, **kwargs: Any) -> Any:
+    return torch.get_device_module("xla").get_rng_state(), op(*args, **kwargs)
+
+
+def _run_with_state(state: torch.Tensor, op: Any, *args: Any, **kwargs: Any) -> Any:
+    generator = torch.get_device_module("xla").default_generators[0]
+    present = generator.get_state()
+    generator.set_state(state)
+    try:
+        return op(*args, **kwargs)
+    finally:
+        generator.set_state(present)
+
+
+_REPLAYS = {run_and_save_rng_state: _run_and_save_state, run_with_rng_state: _run_with_state}
+
+
+def _replay_random_numbers(module: fx.GraphModule) -> None:
+    """Checkpointing repeats random operators through two helpers that know only torch's devices."""
+    for node in module.graph.nodes:
+        if node.target in _REPLAYS:
+            operands = tree_leaves([_example(source) for source in node.all_input_nodes])
+            devices = [getattr(x, "device", None) for x in operands] + [node.kwargs.get("device")]
+            if any(device and torch.device(device).type == "xla" for device in devices):
+                node.target = _REPLAYS[node.target]
+
+
 def _fits_one_node(graph: fx.Graph) -> bool:
     """Other graphs are recorded operator by operator, which is slower and just as right."""
     inputs = [_example(node) for node in graph.find_nodes(op="placeholder")]
@@ -49,6 +77,8 @@ def _fits_one_node(graph: fx.Graph) -> bool:
         and all(tensor.device.type == "xla" for tensor in _tensors(graph))
         # A node would bake in a number that is not a size, and compile again for each value.
         and all(isinstance(value, torch.Tensor) or str(value) in shapes for value in inputs)
+        # The operators of a node share one seed, and so cannot be repeated one by one.
+        and not any(node.target in _REPLAYS.values() for node in graph.nodes)
         # A node sees its operands' elements, not the storage around them.
         and not any("as_strided" in str(node.target) for node in graph.nodes)
         and not any(node.is_impure(False) for node in graph.nodes if node.op == "call_function")
@@ -72,6 +102,7 @@ def _extract(module: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Any) ->
 
 def as_one_node(module: fx.GraphModule, visible: int | None = None) -> Callable[..., Any]:
     """Views among the first `visible` outputs are made outside the node, so that they alias."""
+    _replay_random_numbers(module)
     _reshape_views(module)
     if not _fits_one_node(module.graph):
         return module.forward

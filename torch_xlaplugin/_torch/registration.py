@@ -13,10 +13,12 @@ from torch_xlaplugin._torch import (
     compile_backend,
     device_module,
     dtype_switches,
+    failed_steps,
     first_step,
     fused_adam,
     patches,
     serialization,
+    storages,
 )
 
 # Composite kernels that come down to allocation, views and copies. Left as they are, they record
@@ -71,11 +73,13 @@ def register() -> None:
     torch._register_device_module("xla", device_module)
     patches.apply()
     serialization.register()
+    storages.register()
     compile_backend.register()
     dtype_switches.register()
     process_group.register()
     # Optimizer hooks run in this order: state is made, then marked, and then the step ends.
     first_step.register()
     marks.register()
+    failed_steps.register()
     automatic_steps.register()
     fused_adam.register()

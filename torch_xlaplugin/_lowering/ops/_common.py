@@ -29,6 +29,19 @@ def expand(values: Sequence[int], count: int) -> list[int]:
     return list(values) * count if len(values) == 1 else list(values)
 
 
+def mean_for_centring(x: Array, axes: Sequence[int]) -> Array:
+    """With its axes kept. Measured from the first element, it is exact if all are equal."""
+    first = x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))] if x.size else 0
+    first = jnp.where(jnp.isfinite(first), first, 0)
+    return first + (x - first).mean(axes, keepdims=True)
+
+
+def moments(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
+    """Two passes: the mean of squares loses the variance when the mean is large."""
+    mean = mean_for_centring(x, axes)
+    return mean, jnp.square(x - mean).mean(axes, keepdims=True)
+
+
 def is_inexact(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.inexact)
 

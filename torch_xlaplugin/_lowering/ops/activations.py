@@ -115,7 +115,7 @@ def softplus_backward(grad: Array, x: Array, beta: Scalar, limit: Scalar) -> Arr
 def softmax(x: Array, dim: int, half_to_float: bool = False) -> Array:
     axes = axes_of(x, dim)
     weights = lax.exp(x - x.max(axes, keepdims=True))
-    return weights / weights.sum(axes, keepdims=True)
+    return weights * (1 / weights.sum(axes, keepdims=True))
 
 
 @lowers(aten._safe_softmax, promote="widen")

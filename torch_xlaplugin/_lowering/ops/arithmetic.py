@@ -162,10 +162,8 @@ def div(x: Scalar, y: Scalar, *, rounding_mode: str | None = None) -> Array:
     if rounding_mode == "floor":
         return floor_divide(x, y)
     _check_divisor(y)
-    if rounding_mode and is_inexact(x):
-        # XLA turns division by a constant into a product, whose last bit can move the truncation.
-        return jnp.trunc(x / lax.optimization_barrier(jnp.broadcast_arrays(x, y)[1]))
-    return lax.div(*jnp.broadcast_arrays(x, y))
+    quotient = lax.div(*jnp.broadcast_arrays(x, y))
+    return jnp.trunc(quotient) if rounding_mode else quotient
 
 
 def _integer_power(x: Array, y: Array) -> Array:
@@ -260,8 +258,7 @@ def round_to_even(x: Array) -> Array:
 
 @elementwise(aten.round.decimals)
 def round_to_decimals(x: Array, *, decimals: int) -> Array:
-    # The barrier keeps the division a division, so that round(0.3, 1) is the float nearest 0.3.
-    scale = lax.optimization_barrier(jnp.asarray(10.0 ** abs(decimals), x.dtype))
+    scale = 10.0 ** abs(decimals)
     return round_to_even(x / scale) * scale if decimals < 0 else round_to_even(x * scale) / scale
 
 

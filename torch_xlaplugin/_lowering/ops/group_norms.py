@@ -6,16 +6,11 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
-from torch_xlaplugin._lowering.ops._common import along
+from torch_xlaplugin._lowering.ops._common import along, moments
 from torch_xlaplugin._lowering.registry import Scalar, aten, decomposes, infers, lowers
 
 Maybe = Array | None
 _RUNNING = ("running_mean", "running_var")
-
-
-def _moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
-    mean = x.mean(axes, keepdims=True)
-    return mean, jnp.square(x - mean).mean(axes, keepdims=True)
 
 
 def _only(wanted: list[bool], *gradients: Array) -> list[Maybe]:
@@ -31,7 +26,7 @@ def group_norm(
     x: Array, weight: Maybe, bias: Maybe, n: int, channels: int, area: int, groups: int, eps: float
 ) -> tuple[Array, ...]:
     grouped = x.reshape(n, groups, channels // groups, area)
-    mean, variance = _moments(grouped, (2, 3))
+    mean, variance = moments(grouped, (2, 3))
     scale = lax.rsqrt(variance + eps)
     y = (grouped - mean) * (scale if weight is None else scale * weight.reshape(groups, -1, 1))
     y = y if bias is None else y + bias.reshape(groups, -1, 1)
@@ -117,7 +112,7 @@ def _blend(running: Maybe, new: Array, momentum: Any) -> Maybe:
 
 
 def _channel_moments(x: Array) -> tuple[Array, Array]:
-    mean, variance = _moments(x, _all_but(x, 1))
+    mean, variance = moments(x, _all_but(x, 1))
     return mean.ravel(), variance.ravel()
 
 

@@ -8,7 +8,7 @@ import torch
 from jax import Array, lax
 
 from torch_xlaplugin._lowering.checks import checked_index, require
-from torch_xlaplugin._lowering.registry import aten, infers, lowers
+from torch_xlaplugin._lowering.registry import Scalar, aten, infers, lowers
 
 _NONE, _MEAN, _SUM = range(3)
 
@@ -73,7 +73,7 @@ def _gradient(loss: Any, x: Array, grad: Array) -> Array:
 
 @lowers(aten.multi_margin_loss, promote="widen")
 def multi_margin_loss(
-    x: Array, target: Array, p: float, margin: float, weight: Array | None, reduction: int
+    x: Array, target: Array, p: float, margin: Scalar, weight: Array | None, reduction: int
 ) -> Array:
     x = jnp.atleast_2d(x)
     label = checked_index(target.reshape(len(x), 1), x.shape[1])
@@ -84,7 +84,7 @@ def multi_margin_loss(
 
 @lowers(aten.multi_margin_loss_backward, promote="widen")
 def multi_margin_loss_backward(
-    grad: Array, x: Array, target: Array, p: float, margin: float, weight: Any, reduction: int
+    grad: Array, x: Array, target: Array, p: float, margin: Scalar, weight: Any, reduction: int
 ) -> Array:
     return _gradient(lambda x: multi_margin_loss(x, target, p, margin, weight, reduction), x, grad)
 

@@ -8,19 +8,13 @@ import torch
 from jax import Array, lax
 
 from torch_xlaplugin._lowering import native
-from torch_xlaplugin._lowering.ops._common import along
+from torch_xlaplugin._lowering.ops._common import along, moments
 from torch_xlaplugin._lowering.registry import INFERENCES, Scalar, aten, decomposes, infers, lowers
 
 Maybe = Array | None
 
 # XLA:CPU stores the operand of a sum before it sums; ATen needs one pass.
 _MIN_ELEMENTS_FOR_ATEN = 1 << 15
-
-
-def _moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
-    """Two passes: the mean of squares loses the variance when the mean is large."""
-    mean = x.mean(axes, keepdims=True)
-    return mean, jnp.square(x - mean).mean(axes, keepdims=True)
 
 
 def _affine(x: Array, weight: Maybe, bias: Maybe) -> Array:
@@ -43,7 +37,7 @@ def _per_channel(x: Array, *vectors: Maybe) -> list[Any]:
 
 @lowers(aten.native_layer_norm, promote="widen")
 def layer_norm(x: Array, shape: list[int], weight: Maybe, bias: Maybe, eps: float) -> Any:
-    mean, variance = _moments(x, tuple(range(x.ndim - len(shape), x.ndim)))
+    mean, variance = moments(x, tuple(range(x.ndim - len(shape), x.ndim)))
     scale = lax.rsqrt(variance + eps)
     return _affine((x - mean) * scale, weight, bias), mean, scale
 
@@ -87,7 +81,7 @@ def batch_norm(
         nothing = jnp.zeros(0, x.dtype)
         return _affine(x - mean, scale, bias), nothing, nothing, None, None
 
-    mean, variance = _moments(x, (0, *range(2, x.ndim)))
+    mean, variance = moments(x, (0, *range(2, x.ndim)))
     scale = lax.rsqrt(variance + eps)
     count = x.size // x.shape[1]
 

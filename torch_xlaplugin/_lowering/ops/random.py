@@ -84,12 +84,12 @@ def dropout(x: Array, p: Scalar, train: bool | None, *, seed: Array) -> tuple[An
     if train is False:
         return x, True
     kept, share = survivors(seed, p, x.shape), cast(1 - p, x.dtype)
-    return x * kept * jnp.where(share == 0, 0, 1 / share), kept
+    return x * cast(kept, x.dtype) * jnp.where(share == 0, 0, 1 / share), kept
 
 
 @lowers(aten.native_dropout_backward, promote="widen")
 def dropout_backward(grad: Array, kept: Array, scale: Scalar) -> Array:
-    return grad * kept * scale
+    return grad * cast(kept, grad.dtype) * scale
 
 
 def _integers(rng: Array, low: Any, high: Any, out: Out) -> Array:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
 from torch_xlaplugin._lowering import native
-from torch_xlaplugin._lowering.ops._common import axes_of, axis_of, is_inexact
+from torch_xlaplugin._lowering.ops._common import axes_of, axis_of, is_inexact, mean_for_centring
 from torch_xlaplugin._lowering.registry import aten, lowers
 from torch_xlaplugin._lowering.specs import cast, widened
 
@@ -82,7 +82,7 @@ def any_true(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
 @lowers(aten.var_mean.correction, promote="widen")
 def var_mean(x: Array, dim: Dims, *, correction: Any, keepdim: bool) -> tuple[Array, Array]:
     axes, count = axes_of(x, dim), _count(x, dim)
-    centre = x.sum(axes, keepdims=True) / count
+    centre = mean_for_centring(x, axes)
     squares = jnp.real((x - centre) * jnp.conj(x - centre)).sum(axes)
     return squares / max(count - (1 if correction is None else correction), 0), centre
 

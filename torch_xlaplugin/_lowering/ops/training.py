@@ -87,7 +87,7 @@ def _register_adam(operator: Any, decoupled: bool) -> None:
         counts = jnp.stack([step.reshape(()) for step in steps]).astype(jnp.float64)
         rate = lr.reshape(())
         shared = [1 - rate * weight_decay, weight_decay, 1 - beta1, beta2, 1 - beta2, eps]
-        numbers = jnp.hstack([rate / (1 - beta1**counts), lax.sqrt(1 - beta2**counts), *shared])
+        numbers = jnp.hstack([rate / (1 - beta1**counts), lax.rsqrt(1 - beta2**counts), *shared])
         # One small kernel makes them. Otherwise each GPU thread might, in float64.
         rounded = functools.cache(lambda dtype: lax.optimization_barrier(numbers.astype(dtype)))
         unpacked = functools.cache(lambda dtype: list(rounded(dtype)[-len(shared) :]))
@@ -103,7 +103,7 @@ def _register_adam(operator: Any, decoupled: bool) -> None:
             mean = lerp(means[i], grad, to_mean)
             square = of_square * squares[i] + to_square * grad * grad
             peak = jnp.maximum(peaks[i], square) if amsgrad else square
-            spread = lax.sqrt(peak) / own[len(params) + i] + floor
+            spread = lax.sqrt(peak) * own[len(params) + i] + floor
             return param - own[i] * mean / spread, mean, square, peak
 
         new = [list(column) for column in zip(*map(update, range(len(params))), strict=True)]

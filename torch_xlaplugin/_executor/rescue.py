@@ -1,0 +1,51 @@
+"""Keeps the state that a failed step would have overwritten, as eager does by stopping early.
+
+A program guards against its own checks: see `Restore` in _lowering/storage.py. This is for what it
+cannot see, which is an input that an earlier run spoiled, a failed compile, and counts on the host.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from torch_xlaplugin._extension import _C
+from torch_xlaplugin._lowering.graph import Graph
+
+
+class Undo(NamedTuple):
+    checks: int  # It is due if one of the step's first so many checking nodes fails.
+    action: Callable[[], None]
+
+
+_pending: list[Undo] = []
+
+
+def on_failure(action: Callable[[], None]) -> None:
+    """`action` takes back a change on the host, if what has been recorded so far fails."""
+    _pending.append(Undo(_C.checks_so_far(), action))
+
+
+def take_undos() -> list[Undo]:
+    taken = _pending[:]
+    del _pending[: len(taken)]
+    return taken
+
+
+def earlier_values(graph: Graph, inputs: list[Any]) -> dict[int, Any]:
+    """By output, the sound input that it overwrites."""
+    if not graph.spoilage.keeps_state:
+        return {}
+    pairs = enumerate(inputs[index] for index in graph.donated)
+    return {output: value for output, value in pairs if value is not None}
+
+
+def spared(graph: Graph, launch: _C.Launch, inputs: list[Any]) -> dict[int, Any]:
+    """If a spoiled input would spoil any state, copies of all the state, since the run takes it."""
+    if not (graph.donated and (errors := launch.input_errors())):
+        return {}
+    earlier = earlier_values(graph, inputs)
+    if earlier.keys().isdisjoint(output for output, _ in graph.spoilage.spread(errors, {})):
+        return {}
+    return {output: jnp.copy(x) if isinstance(x, jax.Array) else x for output, x in earlier.items()}

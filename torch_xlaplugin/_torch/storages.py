@@ -1,0 +1,55 @@
+"""What torch does to a storage through its data pointer, which points to no data here."""
+
+import multiprocessing.context
+import sys
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+import torch
+from torch.multiprocessing import reductions
+
+from torch_xlaplugin._distributed import world
+from torch_xlaplugin._executor import client
+
+
+def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _register_byteswap() -> None:
+    swap = torch.UntypedStorage._byteswap
+
+    def swap_any(self: torch.UntypedStorage, width: int) -> None:
+        if self.device.type != "xla":
+            return swap(self, width)
+        on_host = _bytes_of(self).cpu()
+        swap(on_host.untyped_storage(), width)
+        _bytes_of(self).copy_(on_host)
+
+    torch.UntypedStorage._byteswap = swap_any  # type: ignore[method-assign,assignment]
+
+
+def _is_starting_a_loader_worker() -> bool:
+    """Any other process that is sent a tensor may count on sharing it, as in Hogwild training."""
+    frame: Any = sys._getframe() if multiprocessing.context.get_spawning_popen() else None
+    while frame and frame.f_globals.get("__name__") != "torch.utils.data.dataloader":
+        frame = frame.f_back
+    return bool(frame)
+
+
+def _rebuild(data: np.ndarray, device: str) -> torch.UntypedStorage:
+    return torch.from_numpy(data).to(device).untyped_storage()
+
+
+def _reduce(storage: torch.UntypedStorage) -> Any:
+    if storage.device.type != "xla" or not _is_starting_a_loader_worker():
+        return reductions.reduce_storage(storage)
+    # A worker cannot open its parent's TPU chip, nor take its place in a job.
+    is_free = world.current().size == 1 and client.platform() != "TPU"
+    return _rebuild, (_bytes_of(storage).cpu().numpy(), "xla" if is_free else "cpu")
+
+
+def register() -> None:
+    _register_byteswap()
+    ForkingPickler.register(torch.UntypedStorage, _reduce)
