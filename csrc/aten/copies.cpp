@@ -6,9 +6,9 @@
 #include <c10/util/strides.h>
 #include <torch/library.h>
 
+#include "aten/host.h"
 #include "aten/recorder.h"
 #include "aten/tensors.h"
-#include "python/host.h"
 #include "trace/trace.h"
 
 namespace xlaplugin {

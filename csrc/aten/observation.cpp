@@ -6,8 +6,8 @@
 #include <atomic>
 #include <mutex>
 
+#include "aten/host.h"
 #include "aten/statistics.h"
-#include "python/host.h"
 
 namespace xlaplugin {
 namespace {

@@ -5,10 +5,11 @@
 #include <c10/core/AutogradState.h>
 #include <torch/library.h>
 
+#include "aten/host.h"
 #include "aten/observation.h"
 #include "aten/statistics.h"
 #include "aten/tensors.h"
-#include "python/host.h"
+#include "aten/untraced.h"
 #include "trace/trace.h"
 
 namespace xlaplugin {
@@ -143,6 +144,10 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet,
   // Backward only records, so autograd's device thread would add a hop and gain nothing. It can
   // also abort the process, by taking the GIL while the interpreter exits.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+
+  if (is_traced() && op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd)) {
+    return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack);
+  }
 
   const Policy& policy = this->policy(op);
   size_t count = op.schema().arguments().size();

@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "device/device.h"
+#include "trace/allocator.h"
 
 namespace xlaplugin {
 
@@ -24,6 +25,9 @@ Cell& checked_cell(const at::Tensor& tensor);
 // Both need the trace lock.
 Value read(const at::Tensor& tensor);
 void write(const at::Tensor& tensor, Value value);
+
+// hooks.cpp
+void register_device();
 
 // storage.cpp
 int32_t placement_of(const at::Tensor& tensor);

@@ -8,6 +8,8 @@ void setTracingState(std::shared_ptr<TracingState> state);
 
 namespace xlaplugin {
 
+bool is_traced() { return torch::jit::tracer::getTracingState() != nullptr; }
+
 Untraced::Untraced() : state_(torch::jit::tracer::getTracingState()) {
   if (state_) torch::jit::tracer::setTracingState(nullptr);
 }

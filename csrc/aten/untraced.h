@@ -9,6 +9,9 @@ struct TracingState;
 
 namespace xlaplugin {
 
+// Whether the tracer has looked through the running operator, and waits for those that it calls.
+bool is_traced();
+
 // The tracer stays on below an operator that it looks through, such as `convolution`. It would take
 // our copies for constants, and give Python tensors in place of sizes.
 class Untraced {

@@ -4,7 +4,6 @@
 #include <chrono>
 
 #include "device/device.h"
-#include "python/host.h"
 
 namespace xlaplugin {
 namespace {

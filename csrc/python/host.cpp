@@ -1,4 +1,4 @@
-#include "python/host.h"
+#include "aten/host.h"
 
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/ThreadLocalState.h>

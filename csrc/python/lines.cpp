@@ -5,8 +5,8 @@
 #include <unordered_map>
 #include <vector>
 
+#include "aten/host.h"
 #include "python/bindings.h"
-#include "python/host.h"
 
 namespace xlaplugin::host {
 namespace {

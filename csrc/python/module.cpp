@@ -9,7 +9,7 @@
 #include "aten/observation.h"
 #include "aten/recorder.h"
 #include "aten/statistics.h"
-#include "device/device.h"
+#include "aten/tensors.h"
 #include "kernels/attention.h"
 #include "python/bindings.h"
 #include "python/signals.h"

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -74,3 +76,13 @@ def test_binary_cross_entropy_is_refused():
     x = torch.full((1,), 0.5, device=XLA)
     with autocast(XLA), pytest.raises(RuntimeError, match="unsafe to autocast"):
         F.binary_cross_entropy(x, x)
+
+
+def test_every_thread_defaults_to_bfloat16():
+    def product():
+        x = torch.ones(2, 2, device=XLA)
+        with torch.autocast("xla"):
+            return (x @ x).dtype
+
+    with ThreadPoolExecutor(1) as pool:
+        assert product() == pool.submit(product).result() == torch.bfloat16

@@ -42,6 +42,30 @@ def test_a_mistake_raises_at_the_call_as_in_eager(mistake):
     assert x.tolist() == [[1] * 3] * 2
 
 
+WRONG_DTYPES = {
+    "index_add": lambda x, i: x.index_add(0, i, x.double()),
+    "index_copy": lambda x, i: x.index_copy(0, i, x.half()),
+    "scatter": lambda x, i: x.scatter(0, i[:, None], x.double()),
+    "bce": lambda x, i: F.binary_cross_entropy(x, x.double()),
+    "nll_loss": lambda x, i: F.nll_loss(x, i.int()),
+    "class weights": lambda x, i: F.nll_loss(x, i, x[0].double()),
+    "layer_norm": lambda x, i: F.layer_norm(x, [64], x[0].double()),
+    "softmax": lambda x, i: x.long().softmax(1),
+    "convolution": lambda x, i: F.conv1d(x[:, None], x[:2, None, :3].double()),
+    "product": lambda x, i: x @ x[:4].t().half(),
+    "cdist": lambda x, i: torch.cdist(x, x[:4].double(), p=1),
+}
+
+
+@pytest.mark.parametrize("mistake", WRONG_DTYPES.values(), ids=WRONG_DTYPES)
+@pytest.mark.parametrize("rows", [4, 8192, 100_000])
+def test_wrong_dtypes_are_refused_at_any_size(mistake, rows):
+    for device in ("cpu", XLA):
+        index = torch.zeros(rows, dtype=torch.long, device=device)
+        with pytest.raises(RuntimeError):
+            mistake(torch.zeros(rows, 64, device=device), index)
+
+
 @pytest.mark.parametrize(
     "mix",
     [torch.add, torch.mm, torch.Tensor.mul_, lambda a, b: torch.cat([a, b]), F.linear],

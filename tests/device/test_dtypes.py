@@ -63,3 +63,22 @@ def test_type_names_and_legacy_constructors_stay_on_the_device():
     made = [torch.arange(2).type(x.type()), torch.arange(2).type_as(x), x.new([0, 1])]
     assert {(t.device, t.dtype) for t in [*made, x.new(2, 3), x.new()]} == {(XLA, torch.float32)}
     assert_close(made, [torch.arange(2.0)] * 3)
+
+
+@pytest.mark.parametrize("name", ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz"])
+def test_a_cast_to_float8_overflows_as_eagers_does(name):
+    dtype = getattr(torch, f"float8_{name}")
+    x = torch.tensor([1.5, 240, 448, 465, 500, -3000, 57344, 7e4, 1e30, torch.inf, torch.nan])
+    assert_like_eager(
+        lambda x: [source.to(dtype).float() for source in (x, x.bfloat16(), x.double())], x
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.int16, torch.float32, torch.complex64])
+def test_swapping_a_storages_bytes_shows_in_its_tensors(dtype):
+    def swap(x):
+        x = x * 3
+        x.untyped_storage().byteswap(dtype)
+        return x.view(torch.uint8)
+
+    assert_like_eager(swap, torch.arange(6).to(dtype))

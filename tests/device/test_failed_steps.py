@@ -94,3 +94,17 @@ def test_running_out_of_memory_raises_torchs_error():
         huge[0, 0].item()
     del huge
     assert (kept + 1).tolist() == [2] * 3
+
+
+@pytest.mark.parametrize("keep", [lambda huge: huge, lambda huge: (huge @ huge).max()])
+def test_what_came_before_a_failed_allocation_survives_it(keep):
+    state = torch.ones(2).to(XLA)
+    xla.sync()
+    earlier = state * 3
+    lost = keep(torch.randn(2**23, 2**23, device=XLA))
+    state.add_(1)
+    with pytest.raises(torch.OutOfMemoryError):
+        xla.sync(wait=True)
+    assert (earlier.tolist(), state.tolist()) == ([3, 3], [1, 1])
+    with pytest.raises(torch.OutOfMemoryError):
+        lost.flatten()[0].item()

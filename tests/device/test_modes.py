@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import XLA, assert_close, assert_like_eager, twins
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
@@ -123,3 +124,40 @@ def test_fake_tensors_can_claim_the_device():
     with FakeTensorMode():
         x = torch.ones(2, 3, device=XLA) @ torch.ones(3, 4, device=XLA)
     assert (x.device, x.shape) == (XLA, (2, 4))
+
+
+TRACED = {
+    "convolution": lambda x: F.max_pool2d(F.conv2d(x, x[:1, :, :3, :3]).relu(), 2),
+    "decomposed": lambda x: x.renorm(2, 0, 0.5),
+    "read": lambda x: x[x > 0],
+    "fallback": lambda x: torch.linalg.eigvals(x).abs().sum(-1),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("function", TRACED.values(), ids=TRACED)
+def test_a_tracer_sees_only_the_users_calls(function):
+    first, second = torch.randn(2, 1, 2, 7, 7)
+    on_cpu, traced = (
+        torch.jit.trace(function, first.to(d), check_trace=False) for d in ("cpu", XLA)
+    )
+    assert [n.kind() for n in traced.graph.nodes()] == [n.kind() for n in on_cpu.graph.nodes()]
+    assert_close(traced(second.to(XLA)), function(second), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda xs: torch._foreach_add_(xs, 1),
+        lambda xs: torch._foreach_mul_(xs, [x * 2 for x in xs]),
+        lambda xs: torch._foreach_copy_(xs, [x * 2 for x in xs]),
+        torch._foreach_zero_,
+    ],
+)
+def test_backward_through_a_list_that_was_updated_in_place_is_refused(update):
+    weights = [torch.ones(2, device=XLA, requires_grad=True) for _ in range(2)]
+    loss = (weights[1] * weights[1]).sum()
+    with torch.no_grad():
+        update(weights)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -71,3 +71,18 @@ def test_common_networks_train_and_evaluate_with_no_fallback(build, shape):
     x = torch.randn(shape)
     assert_close(run(net, x.to(XLA)), run(reference, x), rtol=1e-4, atol=1e-5)
     assert metrics.executed_fallback_ops() == []
+
+
+@pytest.mark.parametrize("use_buffers", [False, True])
+def test_weight_averaging_matches_eager(use_buffers):
+    batches = torch.randn(3, 8, 4)
+
+    def average(net):
+        averaged = torch.optim.swa_utils.AveragedModel(net, use_buffers=use_buffers)
+        for batch in batches:
+            net(batch.to(net.weight.device))
+            net.weight.data.add_(1)
+            averaged.update_parameters(net)
+        return averaged.state_dict()
+
+    assert_close(*map(average, twins(nn.BatchNorm1d(4))))

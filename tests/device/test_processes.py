@@ -1,9 +1,11 @@
 """What is settled when a process starts or ends. Interpreters start slowly, so there are few."""
 
+import functools
 import importlib.util
 
 import jax
 import pytest
+import torch
 from support import run_python
 
 from torch_xlaplugin._executor import client
@@ -104,3 +106,45 @@ def test_a_failure_that_nobody_read_is_reported_at_exit():
         check=False,
     )
     assert run.returncode >= 0 and "aten::index" in run.stderr
+
+
+def test_a_forked_child_exits_as_any_python_process_does(tmp_path):
+    run = run_python(
+        f"""
+        import atexit, os, signal, sys, torch, torch_xlaplugin as xla
+
+        x = torch.ones(600, 600, device="xla")
+        (x + 1).sum().item()
+        for status in (0, 3, None):
+            running = x @ x @ x
+            xla.sync()
+            pending = x * 2
+            if not (child := os.fork()):
+                signal.alarm(60)
+                unclosed = open({str(tmp_path)!r} + f"/{{status}}", "w")
+                unclosed.write("flushed")
+                atexit.register(print, "at exit")
+                del running
+                if status is None:
+                    break
+                sys.exit(status)
+            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+        else:
+            print(running[0, 0].item())
+        """
+    )
+    assert run.stdout == "at exit\n0\nat exit\n3\nat exit\n0\n360000.0\n"
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["flushed"] * 3
+
+
+def _with_the_weight(layer, items):
+    return items, layer.weight.tolist()
+
+
+def test_a_spawned_loader_gets_a_copy_of_what_its_collator_holds():
+    layer = torch.nn.Linear(2, 2).to("xla")
+    collate = functools.partial(_with_the_weight, layer)
+    loader = torch.utils.data.DataLoader(
+        range(2), 2, num_workers=1, collate_fn=collate, multiprocessing_context="spawn"
+    )
+    assert list(loader) == [([0, 1], layer.weight.tolist())]

@@ -2,9 +2,12 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import XLA, assert_close, samples
 
 import torch_xlaplugin as xla
+from torch_xlaplugin import runtime
+from torch_xlaplugin._executor import programs
 from torch_xlaplugin.debug import metrics
 
 CHANGING = {
@@ -25,6 +28,38 @@ def test_a_changing_number_becomes_an_input(function):
     for i in range(9):
         assert_close(function(x.to(XLA), i), function(x, i))
     assert samples("CompileTime") <= 2
+
+
+BAKED = {
+    "renorm": lambda x, n: x.renorm(2, 0, n),
+    "in place": lambda x, n: x.clone().renorm_(2, 1, n),
+    "linspace": lambda x, n: torch.linspace(0, n, 9, device=x.device) + x,
+    "margin": lambda x, n: F.multi_margin_loss(x, x.argmax(1), margin=n),
+    "celu": lambda x, n: F.celu(x, n),
+    "logit": lambda x, n: x.sigmoid().logit(n / 4),
+}
+
+
+@pytest.mark.parametrize("function", BAKED.values(), ids=BAKED)
+def test_a_changing_number_stops_costing_compiles_in_a_decomposition_too(function):
+    x, compiles = torch.randn(9, 9), []
+    for i in range(1, 10):
+        assert_close(function(x.to(XLA), i / 7), function(x, i / 7))
+        compiles.append(samples("CompileTime"))
+    assert compiles[-1] == compiles[3]
+
+
+def test_old_programs_go_before_the_memory_maps_run_out(monkeypatch):
+    limit = (programs._count_maps() + 150) * 4 // 3
+    monkeypatch.setattr(programs, "max_maps", lambda: limit)
+    monkeypatch.setattr(programs, "_programs", type(programs._programs)())
+    for size in range(1, 25):
+        monkeypatch.setattr(programs, "_spare_maps", 0)
+        x = torch.randn(size, 37)
+        assert_close(x.to(XLA).softmax(1).cumsum(1), x.softmax(1).cumsum(1))
+    if runtime.device_type() == "CPU":
+        assert len(programs._programs) < 24
+    assert programs._count_maps() < limit
 
 
 def test_numbers_that_start_to_change_one_by_one_stop_costing_compiles():

@@ -134,6 +134,25 @@ def test_ranks_may_end_at_different_times_and_with_work_pending(tmp_path):
         assert "alone 6.0" in script.output
 
 
+def test_a_read_by_one_process_of_an_spmd_job_fails_soon(tmp_path):
+    program = """
+        import torch, torch_xla, torch_xla.runtime as xr, torch_xla.distributed.spmd as xs
+
+        xr.use_spmd()
+        x = xs.mark_sharding(torch.arange(8.0).to("xla"), xs.get_1d_mesh(), (0,))
+        for step in range(4):
+            total = x.sum()
+            x += total
+            torch_xla.sync()
+            if step == 2 and xr.process_index() == 0:
+                print(x.cpu())
+        print(total.item())
+    """
+    with Script(tmp_path, program, torchrun(2), CPU_NUM_DEVICES="1") as script:
+        assert script.finish(seconds=120) == 1
+        assert "not under `if rank == 0`" in script.output
+
+
 def test_a_script_that_uses_the_device_at_import_does_not_train_alone(tmp_path):
     program = """
         import torch_xla

@@ -1,5 +1,7 @@
 import collections
 import functools
+import gc
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -188,6 +190,20 @@ def test_a_changed_gradient_rule_is_never_stale():
     for strength in (1.0, 2.0):  # noqa: B007
         results.append(call_jax(reversal, (x,)))
     assert [torch.autograd.grad(result, x)[0].item() for result in results] == [-1, -2]
+
+
+def test_a_function_that_nothing_calls_any_more_is_freed():
+    kernel = traced._build(jax.make_jaxpr(lambda a: [jnp.sin(a) * 97])(1.0), x64=False)
+    kernel = weakref.ref(kernel)
+    gc.collect()
+    assert kernel() is None
+
+
+def test_a_pending_call_outlives_the_cache_of_functions():
+    pending = call_jax(lambda a: a * 89, (torch.ones(1, device=XLA),))
+    traced._kernels.clear()
+    gc.collect()
+    assert pending.item() == 89
 
 
 def test_a_function_made_anew_is_lowered_once(monkeypatch):

@@ -118,3 +118,16 @@ def ints(*values):
 def test_values_out_of_range_raise(function, error, message):
     with pytest.raises(error, match=message):
         function(torch.full((2, 3), 0.5, device=XLA)).cpu()
+
+
+@pytest.mark.parametrize(
+    "normalize",
+    [
+        lambda x: F.layer_norm(x, [768], eps=1e-12),
+        lambda x: F.group_norm(x, 1, eps=1e-12),
+        lambda x: x.std(1),
+    ],
+)
+def test_a_constant_row_has_no_spread(normalize):
+    rows = torch.tensor([[0.1], [-1234.567]]).repeat(1, 768)
+    assert not normalize(rows.to(XLA)).any()

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from support import XLA, assert_close, run_python, samples, twins
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torch_xlaplugin
 from torch_xlaplugin import experimental
@@ -209,3 +210,18 @@ def test_max_different_graphs_bounds_the_shapes():
         function(torch.ones(size).to(XLA))
     with pytest.raises(RuntimeError, match="3 different graphs"):
         function(torch.ones(3).to(XLA))
+
+
+@pytest.mark.parametrize("backend", ["openxla", "inductor"])
+def test_checkpointed_dropout_has_one_mask_for_both_passes(backend):
+    def block(x):
+        return F.dropout(F.dropout(x * 1, 0.3), 0.4)
+
+    compiled = torch.compile(lambda x: checkpoint(block, x, use_reentrant=False), backend=backend)
+    results = []
+    for _ in range(2):
+        x = torch.ones(256, device=XLA, requires_grad=True)
+        results.append(compiled(x))
+        results[-1].sum().backward()
+        assert_close(x.grad, results[-1])
+    assert not torch.equal(*results)

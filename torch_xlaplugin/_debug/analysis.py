@@ -148,7 +148,7 @@ class Recording:
                     "flops": flops,
                     "flops_per_second": rate,
                     "utilisation": rate / peak if rate is not None and peak else None,
-                    "peak_memory": costs.peak_memory(program),
+                    "peak_memory": program.footprint,
                 }
             )
         return rows

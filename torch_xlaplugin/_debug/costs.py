@@ -29,14 +29,6 @@ def devices(program: Program) -> int:
     return len(program.target.devices) if is_spread else 1
 
 
-def peak_memory(program: Program) -> int | None:
-    """Inputs, outputs and temporaries, with a buffer that is reused counted once."""
-    if not (memory := program.compiled.result().memory_analysis()):
-        return None
-    outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return memory.argument_size_in_bytes + outputs + memory.temp_size_in_bytes
-
-
 def product_dtype(programs: Iterable[Program]) -> str:
     """The narrowest float that the programs compute with, which has the highest peak."""
     calls = (node.call for program in programs for node in program.graph.nodes)

@@ -112,11 +112,6 @@ def is_started() -> bool:
     return _owner is not None
 
 
-def everything() -> Any:
-    """What keeps the runtime alive."""
-    return _device(), _device().client
-
-
 def is_forked() -> bool:
     """XLA's threads do not survive a fork."""
     return _owner is not None and _owner != os.getpid()

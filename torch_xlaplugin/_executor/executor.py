@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import os
 import sys
 import threading
 import time
@@ -22,6 +21,7 @@ from torch_xlaplugin._executor import (
     partitioning,
     programs,
     rescue,
+    shortage,
     signals,
     statistics,
     transfers,
@@ -96,6 +96,7 @@ def _start(launch: _C.Launch) -> None:
     program, executable = programs.find(launch, bits, request)
     graph = program.graph
     with jax.enable_x64(True), _as_refusal:
+        shortage.check(program.footprint)
         spared = rescue.spared(graph, launch, inputs)
         inputs = program.target.arguments(launch, inputs)
         program.target.announce(executable)
@@ -124,6 +125,8 @@ def _refuse(launch: _C.Launch, error: Exception) -> None:
     with contextlib.suppress(torch.OutOfMemoryError):  # Of an upload.
         earlier = rescue.earlier_values(graph, launch.inputs()) if graph.donated else {}
     kept = {i: x for i, x in earlier.items() if not (isinstance(x, jax.Array) and x.is_deleted())}
+    if isinstance(error, torch.OutOfMemoryError):
+        kept |= shortage.results_before(graph, launch, kept)
     launch.resolve([kept.get(output) for output in range(len(graph.outputs))])
     for output in range(len(graph.outputs)):
         if output not in kept:
@@ -242,18 +245,12 @@ def download(whole: torch.Tensor, shape: tuple[int, ...]) -> np.ndarray:
     return transfers.fetch(buffer_of(whole), shape)
 
 
-def _after_fork() -> None:
-    if client.is_started():
-        _C.abandon_at_exit((client.everything(), programs.everything(), _flight))
-
-
-os.register_at_fork(after_in_child=_after_fork)
-
-
 @atexit.register
 def _shut_down() -> None:
     if client.is_forked():
-        return
+        # The destructors of JAX's objects would wait for threads that only the parent has.
+        ours = (m for name, m in sys.modules.items() if name.startswith(("jax", "torch_xlaplugin")))
+        return _C.abandon_at_exit([vars(module).copy() for module in ours])
     _flight.close()
     _C.stop_releasing()
     try:

@@ -1,5 +1,6 @@
 """Compiled programs by graph key, and which of a graph's scalars are constants."""
 
+import functools
 import gc
 from collections import OrderedDict
 from pathlib import Path
@@ -56,6 +57,14 @@ class Program:
 
         self.compiled = compiler.start(target, self.constants, [i for i, _ in self._packs])
 
+    @functools.cached_property
+    def footprint(self) -> int | None:
+        """The bytes of inputs, outputs and temporaries, with a buffer that is reused counted once."""
+        if not (memory := self.compiled.result().memory_analysis()):
+            return None
+        outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+        return memory.argument_size_in_bytes + outputs + memory.temp_size_in_bytes
+
     def lower(self) -> Any:
         return compiler.lower(self.target, self.constants, [i for i, _ in self._packs])
 
@@ -68,10 +77,6 @@ class Program:
 
 _programs: OrderedDict[tuple[bytes, partitioning.Request | None], Program] = OrderedDict()
 _spare_maps = 0
-
-
-def everything() -> list[Program]:
-    return list(_programs.values())
 
 
 def _count_maps() -> int:

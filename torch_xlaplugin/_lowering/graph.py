@@ -1,6 +1,7 @@
 """A cut graph, decoded from its key, and the walk that lowers it."""
 
 import contextlib
+import copy
 import functools
 import hashlib
 import re
@@ -80,6 +81,13 @@ class Graph:
         inputs = [(spec.shape, spec.dtype) for spec in self.inputs]
         described = repr((nodes, inputs, self.outputs, self.donated))
         return hashlib.blake2b(described.encode(), digest_size=16).hexdigest()
+
+    def before(self, end: int, outputs: Sequence[int]) -> "Graph":
+        """The first `end` nodes, with some of their values as outputs. It overwrites nothing."""
+        part = copy.copy(self)
+        part.nodes, part.outputs, part.donated = self.nodes[:end], list(outputs), []
+        part.spoilage = Spoilage(part.nodes, part.outputs)
+        return part
 
     def constants(self, bits: np.ndarray) -> list[Any]:
         """The scalars of a launch as numbers."""

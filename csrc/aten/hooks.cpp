@@ -1,7 +1,7 @@
 // The services that torch asks of its accelerator.
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 
-#include "device/device.h"
+#include "aten/tensors.h"
 
 namespace xlaplugin {
 namespace {

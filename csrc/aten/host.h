@@ -1,4 +1,5 @@
-// Calls from C++ into the Python half. Each takes the GIL, so none may run under the trace lock.
+// What the kernels ask of the Python half; python/ has the definitions. Each takes the GIL, so none
+// may run under the trace lock.
 #pragma once
 
 #include <ATen/core/ivalue.h>
@@ -35,7 +36,6 @@ void upload(Data& data, int32_t placement);
 at::Tensor download(const at::Tensor& whole);
 
 void cut_full_trace();
-void synchronize();
 
 // The innermost line of the user's program on this thread's stack, as `_sites.py` numbers it, or 0.
 // With `within_backward`, only a line that the running backward pass has called counts.

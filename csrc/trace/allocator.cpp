@@ -1,4 +1,5 @@
-// Storages are cells. Device memory itself belongs to PJRT, which allocates it when a graph runs.
+#include "trace/allocator.h"
+
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include <atomic>

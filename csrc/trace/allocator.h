@@ -1,0 +1,24 @@
+// Storages are cells. Device memory itself belongs to PJRT, which allocates it when a graph runs.
+#pragma once
+
+#include <c10/core/Storage.h>
+
+#include "trace/cell.h"
+
+namespace xlaplugin {
+
+c10::Allocator* device_allocator();
+void resize_storage(const c10::Storage& storage, size_t nbytes);
+
+// The context of a DataPtr is not reliable: torch swaps it to share a storage. A storage that is
+// not resizable was made from a pointer, perhaps with an offset that leads to no cell. The one
+// kind that is safe has no owner: `pickle` makes it, from the start of a storage, to read it.
+inline Cell& cell_of(const c10::Storage& storage) {
+  const c10::DataPtr& pointer = storage.data_ptr();
+  TORCH_CHECK(pointer && (storage.resizable() || !pointer.get_context()),
+              "This xla tensor was made from a raw pointer or a slice of a storage, but xla memory "
+              "has no address. Use a view of the tensor, or torch.from_dlpack(tensor).");
+  return *static_cast<Cell*>(pointer.get());
+}
+
+}  // namespace xlaplugin
