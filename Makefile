@@ -23,14 +23,14 @@ torch2.14 := PYTHON='$(PYTHON311)' CONSTRAINTS=third_party/constraints-torch2.14
 .PHONY: setup demo test lint format api matrix install-check conformance benchmark gpu-check
 
 setup: $(READY)
-	$(BIN)/python -P torch_xlaplugin/_build.py $(BUILD)
+	$(BIN)/python -P torch_xlaplugin/_base/build.py $(BUILD)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(READY): pyproject.toml compat/pyproject.toml $(CONSTRAINTS) | $(BIN)/pip
 	rm -f $(VENV)/.ready*
-	$(BIN)/pip install --quiet -c $(CONSTRAINTS) -e '.[dev,dry-run]' -e compat $(ALSO)
+	$(BIN)/pip install --quiet -c $(CONSTRAINTS) -e '.[dev,dry-run,profile]' -e compat $(ALSO)
 	touch $@
 
 demo: setup
@@ -43,8 +43,10 @@ lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/python .ci/check_includes.py csrc
 	$(BIN)/mypy
-	$(BIN)/python -P torch_xlaplugin/_build.py --warnings-as-errors
+	$(BIN)/python -P torch_xlaplugin/_base/build.py --warnings-as-errors
 
 format: $(READY)
 	$(BIN)/ruff check --fix

@@ -22,7 +22,9 @@ class BuildWithExtension(build_py):
         super().run()
         shutil.copytree("csrc", package / "csrc")
         if CAN_COMPILE:
-            shutil.copy(runpy.run_path("torch_xlaplugin/_build.py")["load"]().__file__, package)
+            shutil.copy(
+                runpy.run_path("torch_xlaplugin/_base/build.py")["load"]().__file__, package
+            )
 
 
 class MaybeBinary(Distribution):

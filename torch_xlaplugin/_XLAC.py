@@ -4,14 +4,14 @@ import torch
 
 from torch_xlaplugin._distributed import marks as _marks
 from torch_xlaplugin._distributed import shards as _shards
+from torch_xlaplugin._lowering.arrays import require_xla as _require_xla
 
 __all__ = ["_get_xla_sharding_spec", "_xla_get_tensor_id"]
 
 
 def _get_xla_sharding_spec(tensor: torch.Tensor) -> str:
     """In XLA's notation, as in "{devices=[2,2]0,1,2,3}". Empty if neither marked nor split."""
-    if tensor.device.type != "xla":
-        raise TypeError(f"Only an xla tensor has a sharding, but got one on {tensor.device}.")
+    _require_xla("_get_xla_sharding_spec", [tensor])
     return _shards.describe(_marks.spec_of(tensor), tensor.ndim)
 
 

@@ -1,11 +1,20 @@
 """The PyTorch backend for `torch.device("xla")`. Importing it registers the device."""
 
-from torch_xlaplugin import _extension  # noqa: F401  (first, since it checks the versions)
-from torch_xlaplugin._missing import explain_missing_names as _explain_missing_names
-from torch_xlaplugin._torch.registration import register as _register
+from torch_xlaplugin._base import extension as _extension  # noqa: F401  (first, since it checks the versions)
+from torch_xlaplugin._compat import imports as _imports
+from torch_xlaplugin._compat.compiled_steps import compile
+from torch_xlaplugin._compat.devices import device, device_count, devices, manual_seed
+from torch_xlaplugin._debug import output as _output
+from torch_xlaplugin._distributed.launcher import launch
+from torch_xlaplugin._dry_run import rehearsal as _rehearsal
+from torch_xlaplugin._executor.steps import step, sync
+from torch_xlaplugin._jax_calls.call import call_jax
+from torch_xlaplugin._torch import registration as _registration
 
-_register()
-_explain_missing_names()
+_registration.register()
+_imports.install()
+_output.install()
+_rehearsal.resume()
 
 from torch_xlaplugin import (  # noqa: E402
     _XLAC,
@@ -17,17 +26,6 @@ from torch_xlaplugin import (  # noqa: E402
     runtime,
     stablehlo,
     utils,
-)
-from torch_xlaplugin._compile import compile  # noqa: E402
-from torch_xlaplugin._distributed.launcher import launch  # noqa: E402
-from torch_xlaplugin._jax_calls.call import call_jax  # noqa: E402
-from torch_xlaplugin._steps import (  # noqa: E402
-    device,
-    device_count,
-    devices,
-    manual_seed,
-    step,
-    sync,
 )
 from torch_xlaplugin.core.xla_model import xla_real_devices as real_devices  # noqa: E402
 from torch_xlaplugin.stablehlo import save_as_stablehlo, save_torch_model_as_stablehlo  # noqa: E402

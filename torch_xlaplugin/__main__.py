@@ -4,7 +4,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from torch_xlaplugin import _scripts
+from torch_xlaplugin import __version__
+from torch_xlaplugin._base import scripts as _scripts
 from torch_xlaplugin._debug import environment
 from torch_xlaplugin._debug.explanation import explain
 
@@ -23,7 +24,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _info() -> int:
-    facts, problems = environment.describe()
+    facts, problems = environment.describe(__version__)
     print(*facts, "", sep="\n")
     print("\n".join(f"Mismatch in {problem}" for problem in problems) or "No mismatch found.")
     return int(bool(problems))

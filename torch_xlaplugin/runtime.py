@@ -3,11 +3,11 @@
 import os
 
 from torch_xlaplugin._distributed import collectives as _collectives
-from torch_xlaplugin._distributed import world as _world
-from torch_xlaplugin._executor import client as _client
 from torch_xlaplugin._executor import disk_cache as _disk_cache
 from torch_xlaplugin._executor import executor as _executor
-from torch_xlaplugin._executor import placements as _placements
+from torch_xlaplugin._runtime import client as _client
+from torch_xlaplugin._runtime import placements as _placements
+from torch_xlaplugin._runtime import world as _world
 
 __all__ = [
     "addressable_device_count",

@@ -37,8 +37,8 @@ at::Tensor download(const at::Tensor& whole);
 
 void cut_full_trace();
 
-// The innermost line of the user's program on this thread's stack, as `_sites.py` numbers it, or 0.
-// With `within_backward`, only a line that the running backward pass has called counts.
+// The innermost line of the user's program on this thread's stack, as `call_sites.py` numbers it,
+// or 0. With `within_backward`, only a line that the running backward pass has called counts.
 int32_t line(bool within_backward);
 
 }  // namespace host

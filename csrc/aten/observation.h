@@ -8,7 +8,7 @@
 namespace xlaplugin {
 
 // A site packs a line, a scope and whether the operator belongs to that line's backward pass.
-// `_sites.py` numbers the lines and the scopes.
+// `_base/call_sites.py` numbers the lines and the scopes.
 constexpr int kLineBits = 17;
 constexpr int kScopeBits = 14;
 

@@ -13,7 +13,7 @@ namespace xlaplugin {
 
 namespace py = pybind11;
 
-// The module `torch_xlaplugin._bridge`, whose functions C++ calls.
+// The module `torch_xlaplugin._torch.bridge`, whose functions C++ calls.
 py::handle bridge();
 void set_bridge(py::object module);
 

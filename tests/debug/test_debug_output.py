@@ -12,8 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_xlaplugin as xla
 import torch_xlaplugin.core.xla_model as xm
-from torch_xlaplugin._debug import events, output, recompiles
-from torch_xlaplugin._executor import programs
+from torch_xlaplugin._base import events
+from torch_xlaplugin._debug import output
+from torch_xlaplugin._executor import programs, recompiles
 from torch_xlaplugin.debug import profiler as xp
 
 

@@ -17,7 +17,8 @@ from support import XLA, samples
 
 import torch_xlaplugin as xla
 from torch_xlaplugin.__main__ import main
-from torch_xlaplugin._debug import environment, events
+from torch_xlaplugin._base import events
+from torch_xlaplugin._debug import environment
 from torch_xlaplugin.debug import explain
 from torch_xlaplugin.debug import profiler as xp
 

@@ -13,8 +13,8 @@ from support import XLA, run_python
 from xprof.convert import raw_to_tool_data
 
 import torch_xlaplugin as xla
-from torch_xlaplugin import _sites
-from torch_xlaplugin._debug import attribution, events
+from torch_xlaplugin._base import call_sites, events
+from torch_xlaplugin._debug import attribution
 from torch_xlaplugin._executor import programs
 from torch_xlaplugin.debug import metrics
 from torch_xlaplugin.debug import profiler as xp
@@ -94,7 +94,7 @@ def test_a_second_process_captures_step_times_and_lines(client, step, server, tm
 def test_a_program_that_ends_during_a_capture_leaves_its_trace(tmp_path):
     run_python(f"""
         import time, torch
-        from torch_xlaplugin._debug import events
+        from torch_xlaplugin._base import events
         from torch_xlaplugin.debug import profiler as xp
 
         xp.trace_detached(f"localhost:{{xp.start_server(0).port}}", {str(tmp_path)!r}, 3_600_000)
@@ -161,8 +161,8 @@ def test_numbered_scope_names_take_bounded_memory():
     for number in range(20_000):
         with xp.Trace(f"step {number}"):
             pass
-    assert len(_sites._scopes) == 1 << 14
-    assert _sites._scopes[_sites.scope_number(("new",))] == ("new",)
+    assert len(call_sites._scopes) == 1 << 14
+    assert call_sites._scopes[call_sites.scope_number(("new",))] == ("new",)
 
 
 def test_torch_profiler_sees_operators_and_record_function(step):

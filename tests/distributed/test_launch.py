@@ -8,7 +8,7 @@ from jobs import Script, torchrun
 from support import assert_close
 
 import torch_xlaplugin
-from torch_xlaplugin._distributed import world
+from torch_xlaplugin._runtime import world
 from torch_xlaplugin.distributed import xla_multiprocessing as xmp
 
 DDP = """

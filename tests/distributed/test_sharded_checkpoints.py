@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import torch_xlaplugin.core.xla_model as xm
 import torch_xlaplugin.distributed.spmd as xs
-from torch_xlaplugin._extension import _C
+from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin.experimental import distributed_checkpoint as xc
 
 

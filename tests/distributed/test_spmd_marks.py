@@ -12,6 +12,7 @@ import torch_xlaplugin
 import torch_xlaplugin.core.xla_model as xm
 import torch_xlaplugin.distributed.spmd as xs
 import torch_xlaplugin.runtime as xr
+from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._XLAC import _get_xla_sharding_spec as spec_of
 from torch_xlaplugin.debug import metrics
 from torch_xlaplugin.distributed.parallel_loader import MpDeviceLoader
@@ -109,7 +110,7 @@ def test_a_mark_lasts_through_every_kind_of_write_until_it_is_cleared():
         torch_xlaplugin.sync()
         assert spec_of(tensor) == "{devices=[4,1]0,1,2,3}"
         assert_shards_are(xs.wrap_as_sharded_tensor(tensor), expected)
-    assert torch_xlaplugin._extension._C.peek(tensor).addressable_data(0).shape == (2, 4)
+    assert _C.peek(tensor).addressable_data(0).shape == (2, 4)
 
     assert xs.clear_sharding(tensor) is tensor
     torch_xlaplugin.sync()

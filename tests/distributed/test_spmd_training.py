@@ -20,6 +20,7 @@ from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
 import torch_xlaplugin
 import torch_xlaplugin.distributed.spmd as xs
 from torch_xlaplugin import amp, debug
+from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._XLAC import _get_xla_sharding_spec as spec_of
 from torch_xlaplugin.amp import syncfree
 from torch_xlaplugin.debug import metrics, profiler
@@ -94,7 +95,7 @@ def test_marks_reach_gradients_and_optimizer_state(make):
     state = [value for value in optimizers[1].state[model.weight].values() if value.ndim]
     for tensor in (model.weight, model.weight.grad, *state):
         assert spec_of(tensor) == expected == "{devices=[2,2]0,1,2,3}"
-        assert torch_xlaplugin._extension._C.peek(tensor).addressable_data(0).shape == (3, 4)
+        assert _C.peek(tensor).addressable_data(0).shape == (3, 4)
     assert_close(model.weight, reference.weight)
 
 

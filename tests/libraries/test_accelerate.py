@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from torch_xlaplugin import amp, runtime
-from torch_xlaplugin._torch import cuda_autocast
+from torch_xlaplugin._torch import autocast
 from torch_xlaplugin.debug import metrics
 
 PRECISIONS = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -92,9 +92,7 @@ def test_on_a_tpu_its_bfloat16_switch_is_warned_of(monkeypatch):
 def _as_on_cuda(monkeypatch):
     """What starting the CUDA platform does, undone afterwards."""
     monkeypatch.setattr(runtime, "device_type", lambda: "CUDA")
-    for name in ("__init__", "__enter__", "__exit__"):
-        monkeypatch.setattr(torch.autocast, name, getattr(torch.autocast, name))
-    cuda_autocast.register.__wrapped__()
+    monkeypatch.setattr(autocast, "follows_cuda", True)
 
 
 @pytest.mark.filterwarnings("error:.*Disabling autocast")

@@ -7,7 +7,7 @@ from support import XLA, assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torch_xlaplugin as xla
-from torch_xlaplugin._extension import _C
+from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin.debug import metrics
 
 

@@ -5,9 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
+from torch_xlaplugin._base.events import CALLS, Kind
 from torch_xlaplugin._debug import costs
-from torch_xlaplugin._debug.events import CALLS, Event, Kind
 from torch_xlaplugin._debug.timeline import Spans, steps_of
+from torch_xlaplugin._executor.programs import Event
 
 Row = dict[str, Any]
 _Key = TypeVar("_Key", bound=Hashable)

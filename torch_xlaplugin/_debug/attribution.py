@@ -12,12 +12,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch_xlaplugin import _sites
-from torch_xlaplugin._debug import graphs, messages
+from torch_xlaplugin._base import call_sites
+from torch_xlaplugin._base.console import escaped
+from torch_xlaplugin._debug import messages
 from torch_xlaplugin._debug.analysis import grouped
-from torch_xlaplugin._debug.events import Event
 from torch_xlaplugin._debug.planes import HOST, Plane, start_ps
 from torch_xlaplugin._executor import compiler
+from torch_xlaplugin._executor.programs import Event
+from torch_xlaplugin._lowering.printing import node_sites
 
 _NODE = re.compile(r"/node(\d+)(?=/|$)")
 _MODULE = re.compile(r"step_[0-9a-f]{8}")
@@ -30,10 +32,10 @@ class _Runs:
     def __init__(self, runs: Sequence[Event]) -> None:
         self.graph = runs[0].program.graph
         self._runs, self._ends = runs, [run.end for run in runs]
-        decode = functools.cache(functools.partial(graphs.node_sites, self.graph))
+        decode = functools.cache(functools.partial(node_sites, self.graph))
         self._sites = functools.cache(lambda index: decode(tuple(runs[index].sites or ())))
 
-    def sites(self, time: float = float("inf")) -> list[_sites.Site]:
+    def sites(self, time: float = float("inf")) -> list[call_sites.Site]:
         """Of the first run that was seen to end after `time`, or else the last."""
         return self._sites(min(bisect.bisect_left(self._ends, time), len(self._runs) - 1))
 
@@ -68,8 +70,8 @@ def _relabel(module: Any, nodes: dict[str, list[int]], runs: _Runs) -> None:
     index, sites = module.frames, runs.sites()
 
     @functools.cache
-    def frame_of(line: _sites.Line) -> int:
-        index.files.append(graphs.escaped(line.file))
+    def frame_of(line: call_sites.Line) -> int:
+        index.files.append(escaped(line.file))
         index.functions.append(line.function)
         index.locations.add(file=len(index.files), function=len(index.functions), line=line.number)
         index.frames.add(location=len(index.locations))
@@ -81,8 +83,8 @@ def _relabel(module: Any, nodes: dict[str, list[int]], runs: _Runs) -> None:
                 node, metadata = runs.principal(found), instruction.metadata
                 line, scopes, backward = sites[node]
                 path = [*scopes, *["backward"] * backward, runs.name(node).replace("::", "_")]
-                metadata.op_name = graphs.escaped("/".join([f"jit({module.name[4:]})", *path]))
-                metadata.source_file, metadata.source_line = graphs.escaped(line.file), line.number
+                metadata.op_name = escaped("/".join([f"jit({module.name[4:]})", *path]))
+                metadata.source_file, metadata.source_line = escaped(line.file), line.number
                 metadata.stack_frame_id = frame_of(line)
 
 

@@ -12,22 +12,21 @@ from typing import Any
 
 import jax
 
-from torch_xlaplugin._debug import attribution, events, messages, planes, scopes
+from torch_xlaplugin._base import events
+from torch_xlaplugin._base.console import complain
+from torch_xlaplugin._base.events import CALLS, Kind
+from torch_xlaplugin._debug import attribution, messages, planes, scopes
 from torch_xlaplugin._debug.analysis import cause_of
-from torch_xlaplugin._debug.events import CALLS, Event, Kind
-from torch_xlaplugin._debug.output import complain
 from torch_xlaplugin._debug.planes import Plane
 from torch_xlaplugin._debug.timeline import steps_of
-from torch_xlaplugin._executor import client, executor
+from torch_xlaplugin._executor import executor
+from torch_xlaplugin._executor.programs import Event
+from torch_xlaplugin._runtime import client
 
 # An instant in jaxlib's trace that ties one of its lines to a thread, and its clock to ours.
 _ANCHOR = "torch_xlaplugin"
 
 _running = threading.Lock()
-
-
-class BusyError(RuntimeError):
-    pass
 
 
 def writable_folder(logdir: str | os.PathLike[str]) -> Path:
@@ -73,7 +72,7 @@ class Capture:
     ) -> None:
         client.device()
         if not _running.acquire(blocking=False):
-            raise BusyError("A capture is already running in this process. Wait for it to end.")
+            raise RuntimeError("A capture is already running in this process. Wait for it to end.")
         self._with_device, self._begins_mid_step = device_level > 0, begins_mid_step
         self._events: list[Event] = []
         self._anchored: set[int] = set()

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 
-from torch_xlaplugin._executor import client
 from torch_xlaplugin._executor.partitioning import Sharded
 from torch_xlaplugin._executor.programs import Program
 from torch_xlaplugin._lowering.native import portable
+from torch_xlaplugin._runtime import client
 
 _MEASURING_SECONDS = 0.3
 
@@ -31,8 +31,7 @@ def devices(program: Program) -> int:
 
 def product_dtype(programs: Iterable[Program]) -> str:
     """The narrowest float that the programs compute with, which has the highest peak."""
-    calls = (node.call for program in programs for node in program.graph.nodes)
-    used = {spec.dtype.name for call in calls for spec in call.results}
+    used = {spec.dtype.name for program in programs for spec in program.graph.values}
     is_cpu = client.platform_of(client.device()) == "CPU"
     return next((d for d in ("bfloat16", "float16") if d in used and not is_cpu), "float32")
 

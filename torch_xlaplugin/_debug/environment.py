@@ -10,10 +10,10 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-import torch_xlaplugin
-from torch_xlaplugin import _versions
-from torch_xlaplugin._debug.graphs import escaped
-from torch_xlaplugin._executor import client, disk_cache
+from torch_xlaplugin._base.console import escaped
+from torch_xlaplugin._base.versions import overwritten_libraries
+from torch_xlaplugin._executor import disk_cache
+from torch_xlaplugin._runtime import client
 
 _SHOWN = re.compile(r"torch(-xla)?|jax(lib|-cuda.*)?|numpy|libtpu|xprof|nvidia-cuda-cupti.*")
 _VARIABLES = ("PJRT_", "XLA_", "PT_XLA_", "JAX_", "CUDA_VISIBLE", "LIBTPU_", "LD_LIBRARY_PATH")
@@ -63,7 +63,7 @@ def mismatches(versions: Mapping[str, str], driver: str | None) -> Iterator[str]
         )
     if len(majors) > 1:
         yield f"plugin: those for CUDA {' and '.join(map(str, majors))} are installed. Keep one."
-    if problem := _versions.overwritten_libraries(versions):
+    if problem := overwritten_libraries(versions):
         yield f"libraries: {problem}"
     for major in majors:
         yield from _cuda_mismatches(major, versions, driver)
@@ -78,13 +78,13 @@ def _unmet_requirements(versions: Mapping[str, str]) -> Iterator[str]:
                 yield f"version: {owner} needs {wanted.name}{wanted.specifier}, not {found}."
 
 
-def describe() -> tuple[list[str], list[str]]:
+def describe(version: str) -> tuple[list[str], list[str]]:
     """Lines of facts, and the problems among them."""
     installed = reversed(list(importlib.metadata.distributions()))
     versions: dict[str, str] = {canonicalize_name(d.name): d.version for d in installed if d.name}
     driver = _driver()
     problems = [*mismatches(versions, driver), *_unmet_requirements(versions)]
-    facts = {"torch_xlaplugin": torch_xlaplugin.__version__, "python": platform.python_version()}
+    facts = {"torch_xlaplugin": version, "python": platform.python_version()}
     facts |= {name: versions[name] for name in sorted(versions) if _SHOWN.fullmatch(name)}
     facts |= {"system": platform.platform(), "NVIDIA driver": driver or "none"}
     try:

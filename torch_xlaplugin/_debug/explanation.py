@@ -9,12 +9,15 @@ import traceback
 from pathlib import Path
 from typing import IO, Any
 
-from torch_xlaplugin._debug import costs, events, findings, tables
+from torch_xlaplugin._base import events
+from torch_xlaplugin._base.console import complain
+from torch_xlaplugin._base.events import Kind
+from torch_xlaplugin._debug import costs, findings, tables
 from torch_xlaplugin._debug.analysis import Recording, Row
-from torch_xlaplugin._debug.events import Event, Kind
-from torch_xlaplugin._debug.output import complain
 from torch_xlaplugin._debug.sampler import Sampler, Stall
-from torch_xlaplugin._executor import client, executor
+from torch_xlaplugin._executor import executor
+from torch_xlaplugin._executor.programs import Event
+from torch_xlaplugin._runtime import client
 
 
 class explain:  # noqa: N801 (used like a function)

@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from torch_xlaplugin._base.call_sites import Line
+from torch_xlaplugin._base.events import Kind
 from torch_xlaplugin._debug.analysis import Recording, grouped, seconds
-from torch_xlaplugin._debug.events import Event, Kind
 from torch_xlaplugin._debug.sampler import Stall
-from torch_xlaplugin._sites import Line
+from torch_xlaplugin._executor.programs import Event
 
 # The first steps build the model, make the optimizer's state and learn which numbers change.
 _WARM_UP_STEPS = 3
@@ -134,7 +135,7 @@ def _recompiles(recording: Recording) -> Iterator[Finding]:
     ]
     for compiles in grouped(avoidable, lambda event: event.call and event.call.stack).values():
         if len(compiles) >= _RECURRING:
-            changes = [event.program.change for event in compiles]
+            changes = [change for event in compiles if (change := event.program.change)]
             [((kind, line), _)] = Counter((c.kind, c.line) for c in changes).most_common(1)
             example = next(c.text for c in reversed(changes) if (c.kind, c.line) == (kind, line))
             text = f"The step was recompiled {len(compiles)} times. For example, {example}."

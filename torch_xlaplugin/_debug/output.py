@@ -8,13 +8,12 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from torch_xlaplugin import _settings
-from torch_xlaplugin._debug import events, graphs
-from torch_xlaplugin._debug.events import Event, Kind
-from torch_xlaplugin._debug.graphs import escaped
-from torch_xlaplugin._executor.programs import Program
+from torch_xlaplugin._base import events, settings
+from torch_xlaplugin._base.console import complain, escaped
+from torch_xlaplugin._base.events import Kind
+from torch_xlaplugin._debug import graphs, metrics
+from torch_xlaplugin._executor.programs import Event, Program
 from torch_xlaplugin._lowering.native import portable
-from torch_xlaplugin.debug import metrics
 
 _CAUSES = {
     Kind.MARK: "user mark_step",
@@ -26,28 +25,19 @@ _CAUSES = {
 }
 
 
-def _stablehlo(program: Program) -> str:
-    with portable():
-        return program.lower().as_text()
-
-
 _FORMATS: dict[str, Callable[[Program], str]] = {
     "text": lambda program: graphs.as_text(program.graph, program.sites, program.constants),
     "hlo": lambda program: program.lower().as_text("hlo"),
-    "stablehlo": _stablehlo,
+    "stablehlo": lambda program: portable()(program.lower)().as_text(),
     "dot": lambda program: graphs.as_dot(program.graph, program.sites),
 }
-
-
-def complain(message: object) -> None:
-    print(f"torch_xlaplugin: {message}", file=sys.stderr, flush=True)
 
 
 class _File:
     """The file that a variable names, or standard error."""
 
     def __init__(self, variable: str) -> None:
-        self._variable, self._given = variable, _settings.text(variable) or "STDERR"
+        self._variable, self._given = variable, settings.text(variable) or "STDERR"
         self._path = Path(self._given).expanduser().absolute()
         self._failed = False
 
@@ -110,20 +100,14 @@ def _sizes(event: Event) -> Iterator[str]:
         yield f"Compiled program size: {memory.generated_code_size_in_bytes / 2**30:.6f} GB"
 
 
-def _count(variable: str, default: int) -> int:
-    given = _settings.text(variable)
-    if given and not given.isdecimal():
-        raise ValueError(f"{variable}={given!r} is not a whole number.")
-    return int(given) if given else default
-
-
 def _analyses() -> events.Listener | None:
-    level = _count("PT_XLA_DEBUG_LEVEL", -1)
-    if level < 0:
-        level = 2 * (_settings.text("PT_XLA_DEBUG") == "2" or _settings.flag("PT_XLA_DEBUG"))
+    level = settings.number("PT_XLA_DEBUG_LEVEL", least=0)
+    if level is None:
+        level = 2 * (settings.text("PT_XLA_DEBUG") == "2" or settings.flag("PT_XLA_DEBUG"))
     if not level:
         return None
-    file, max_frames = _File("PT_XLA_DEBUG_FILE"), _count("PT_XLA_DEBUG_MAX_FRAME", 8)
+    file, max_frames = _File("PT_XLA_DEBUG_FILE"), settings.number("PT_XLA_DEBUG_MAX_FRAME", 0)
+    max_frames = 8 if max_frames is None else max_frames
 
     def listen(event: Event) -> None:
         if event.kind is Kind.GRAPH:
@@ -137,9 +121,9 @@ def _analyses() -> events.Listener | None:
 
 
 def _dumps() -> events.Listener | None:
-    if not _settings.text("XLA_SAVE_TENSORS_FILE"):
+    if not settings.text("XLA_SAVE_TENSORS_FILE"):
         return None
-    given = _settings.text("XLA_SAVE_TENSORS_FMT")
+    given = settings.text("XLA_SAVE_TENSORS_FMT")
     if not (render := _FORMATS.get(given.lower() or "text")):
         known = ", ".join(_FORMATS)
         raise ValueError(f"XLA_SAVE_TENSORS_FMT={given!r} is not a format: use one of {known}.")
@@ -155,13 +139,13 @@ def _dumps() -> events.Listener | None:
 
 
 def _metrics() -> events.Listener | None:
-    if not _settings.text("XLA_METRICS_FILE"):
+    if not settings.text("XLA_METRICS_FILE"):
         return None
     file, steps = _File("XLA_METRICS_FILE"), itertools.count(1)
 
     def listen(event: Event) -> None:
         if event.kind in (Kind.MARK, Kind.AUTOMATIC):
-            file.append(f"[MetricsData; step={next(steps)}]\n{metrics.metrics_report()}")
+            file.append(f"[MetricsData; step={next(steps)}]\n{metrics.report()}")
 
     return listen
 

@@ -2,17 +2,16 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import torch
 
-from torch_xlaplugin._executor import client
-from torch_xlaplugin._extension import _C
+from torch_xlaplugin._base.extension import _C
+from torch_xlaplugin._lowering.arrays import require_xla
 from torch_xlaplugin._lowering.graph import Graph
 from torch_xlaplugin._lowering.native import portable
 from torch_xlaplugin._lowering.specs import jax_dtype
-from torch_xlaplugin._torch import device_module
+from torch_xlaplugin._runtime import client
 
 
 def get_stablehlo(tensors: Sequence[torch.Tensor] | torch.Tensor | None = None) -> str:
@@ -21,10 +20,7 @@ def get_stablehlo(tensors: Sequence[torch.Tensor] | torch.Tensor | None = None) 
     Values that are already on the device are the program's arguments.
     """
     tensors = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors or ())
-    for tensor in tensors:
-        if not isinstance(tensor, torch.Tensor) or tensor.device.type != "xla":
-            found = f"one on {tensor.device}" if torch.is_tensor(tensor) else type(tensor).__name__
-            raise ValueError(f"get_stablehlo takes xla tensors, but got {found}.")
+    require_xla("get_stablehlo", tensors, ValueError)
     launch = _C.captured(tensors) if tensors else _C.pending()
     graph = Graph(launch)
     inputs = dict(enumerate(graph.inputs))
@@ -32,23 +28,18 @@ def get_stablehlo(tensors: Sequence[torch.Tensor] | torch.Tensor | None = None) 
         if value < 0:
             inputs[~value] = jax.ShapeDtypeStruct(tuple(tensor.shape), jax_dtype(tensor.dtype))
 
-    def pending(*arguments: Any) -> list[Any]:
+    def pending(*arguments: jax.Array) -> list[jax.Array]:
         return graph.emit(arguments, graph.constants(launch.scalars))[0]
 
     with jax.enable_x64(True), jax.default_device(client.device()), portable():
         return jax.jit(pending).lower(*(inputs[index] for index in sorted(inputs))).as_text()
 
 
-def get_memory_info(device: torch.device | str | None = None) -> dict[str, int]:
-    """The device's memory in use, its peak and its limit.
-
-    XLA keeps no account on the CPU. There, these are the tensors' bytes and the machine's memory.
-    """
-    device_module.checked_index(device)
+def memory_info() -> dict[str, int]:
     if stats := client.device().memory_stats():
         used, peak, limit = stats["bytes_in_use"], stats["peak_bytes_in_use"], stats["bytes_limit"]
     else:
-        used, peak = device_module.memory_allocated(), device_module.max_memory_allocated()
+        used, peak = torch.accelerator.memory_allocated(), torch.accelerator.max_memory_allocated()
         limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return {
         "bytes_used": used,

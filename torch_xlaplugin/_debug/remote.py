@@ -4,16 +4,19 @@ jaxlib's own server listens on every interface, shares a busy port silently, and
 client tells it to. This one listens where it is asked to, and only ever answers with the trace.
 """
 
+import os
 import re
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import grpc  # type: ignore[import-untyped]
 
+from torch_xlaplugin._base.console import complain
 from torch_xlaplugin._debug import capture, messages, planes
 
 _SERVICE = "tensorflow.ProfilerService"
@@ -64,6 +67,7 @@ class Server:
     """Listens until `stop` is called or the process ends."""
 
     def __init__(self, host: str, port: int) -> None:
+        port = int(port) if str(port).strip().isdecimal() else port
         if not isinstance(port, int) or not 0 <= port < 2**16:
             raise ValueError(f"A port is a number from 0 to 65535, not {port!r}.")
         method = grpc.unary_unary_rpc_method_handler(
@@ -91,7 +95,7 @@ class Server:
 _servers: set[Server] = set()
 
 
-def addresses(given: str | int) -> list[str]:
+def _addresses(given: str | int) -> list[str]:
     found = []
     for part in str(given).split(","):
         match = _ADDRESS.fullmatch(part.strip())
@@ -133,19 +137,60 @@ def _fetch(address: str, request: Any, attempts: int, interval: float, timeout: 
         time.sleep(interval)
 
 
-def trace(servers: list[str], folder: Path, request: Any, *retries: Any) -> Path:
-    """Asks all servers at once. The traces that arrive are kept even if another fails."""
-    pool = _ThreadPerCall()
-    answers = {address: pool.submit(_fetch, address, request, *retries) for address in servers}
-    files: dict[str, bytes] = {}
-    for address, answer in answers.items():
-        if not answer.exception():
-            # jaxlib's own server sends the bare trace.
-            response = answer.result()
-            sent = {file.name: file.data for file in response.files} or planes.files(response.space)
-            host = re.sub(r"[^\w.-]", "_", address)
-            files |= {f"{host}.{name}": sent[name] for name in planes.NAMES if name in sent}
-    run = capture.save(folder, files) if files else folder
-    for answer in answers.values():
-        answer.result()
-    return run
+@dataclass
+class Request:
+    """The arguments of `profiler.trace`, checked."""
+
+    service_addr: str
+    logdir: str | os.PathLike[str]
+    duration_ms: int
+    attempts: int
+    host_level: int
+    device_level: int
+    delay_ms: int
+    timeout: float
+    interval: float
+
+    def __post_init__(self) -> None:
+        duration, delay = self.duration_ms, self.delay_ms
+        if duration < 1 or delay < 0:
+            raise ValueError(f"A trace cannot last {duration} ms after a delay of {delay} ms.")
+        self._servers = _addresses(self.service_addr)
+        self._folder = capture.writable_folder(self.logdir)
+        options = {
+            "version": 1,
+            "enable_hlo_proto": True,
+            "duration_ms": int(duration),
+            "host_tracer_level": self.host_level,
+            "device_tracer_level": self.device_level,
+            "start_timestamp_ns": time.time_ns() + int(delay * 1e6) if delay else 0,
+        }
+        self._sent = messages.Request(duration_ms=int(duration), options=options, emit_xspace=True)
+
+    def send(self) -> Path:
+        """Asks all servers at once. The traces that arrive are kept even if another fails."""
+        pool, call = _ThreadPerCall(), (self._sent, self.attempts, self.interval, self.timeout)
+        answers = {address: pool.submit(_fetch, address, *call) for address in self._servers}
+        files: dict[str, bytes] = {}
+        for address, answer in answers.items():
+            if not answer.exception():
+                # jaxlib's own server sends the bare trace.
+                response = answer.result()
+                sent = {f.name: f.data for f in response.files} or planes.files(response.space)
+                host = re.sub(r"[^\w.-]", "_", address)
+                files |= {f"{host}.{name}": sent[name] for name in planes.NAMES if name in sent}
+        run = capture.save(self._folder, files) if files else self._folder
+        for answer in answers.values():
+            answer.result()
+        return run
+
+    def send_detached(self) -> threading.Thread:
+        def run() -> None:
+            try:
+                self.send()
+            except (OSError, RuntimeError) as error:
+                complain(error)
+
+        thread = threading.Thread(target=run, name="xla-trace")
+        thread.start()
+        return thread

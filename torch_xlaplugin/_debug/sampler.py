@@ -8,24 +8,25 @@ import threading
 from types import FrameType
 from typing import NamedTuple
 
-from torch_xlaplugin import _sites
-from torch_xlaplugin._debug import events
-from torch_xlaplugin._extension import _C
+from torch_xlaplugin._base import call_sites, events
+from torch_xlaplugin._base.extension import _C
 
 _INTERVAL_SECONDS = 0.002
 _FOR_ITER = dis.opmap["FOR_ITER"]
-_DATA = f"{_sites.TORCH}utils/data/"
-_RUNTIME = (f"{_sites.PACKAGE}_executor/", f"{_sites.PACKAGE}_lowering/")
+_DATA = f"{call_sites.TORCH}utils/data/"
+_RUNTIME = tuple(
+    f"{call_sites.PACKAGE}{layer}/" for layer in ("_lowering", "_runtime", "_executor")
+)
 
 
 class Stall(NamedTuple):
     start: int
     end: int
-    line: _sites.Line  # The innermost of the user's.
-    loop: _sites.Line | None  # The line that is waiting for the next item of an iterator.
+    line: call_sites.Line  # The innermost of the user's.
+    loop: call_sites.Line | None  # The line that is waiting for the next item of an iterator.
 
 
-def _place(frame: FrameType | None) -> tuple[_sites.Line, _sites.Line | None] | None:
+def _place(frame: FrameType | None) -> tuple[call_sites.Line, call_sites.Line | None] | None:
     """None inside the runtime, whose time the events account for."""
     innermost = loop = None
     loading = False
@@ -34,8 +35,8 @@ def _place(frame: FrameType | None) -> tuple[_sites.Line, _sites.Line | None] | 
         if code.co_filename.startswith(_RUNTIME):
             return None
         loading = loading or code.co_filename.startswith(_DATA)
-        if _sites.is_users(code.co_filename):
-            line = _sites.line_at(frame)
+        if call_sites.is_users(code.co_filename):
+            line = call_sites.line_at(frame)
             innermost = innermost or line
             asks = re.search(r"\bnext\(", linecache.getline(line.file, line.number))
             if loading or asks or code.co_code[frame.f_lasti] == _FOR_ITER:

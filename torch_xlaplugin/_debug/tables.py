@@ -7,8 +7,8 @@ import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from torch_xlaplugin._base.console import escaped
 from torch_xlaplugin._debug.analysis import Row
-from torch_xlaplugin._debug.graphs import escaped
 
 _MAX_ROWS = 10
 _Columns = dict[str, tuple[str, Callable[[Any], str]]]

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from torch_xlaplugin._debug.events import CALLS, Event, Kind
+from torch_xlaplugin._base.events import CALLS, Kind
+from torch_xlaplugin._executor.programs import Event
 
 
 class Spans:

@@ -1,1 +1,1 @@
-"""Many devices: the processes of a job, their collectives, and the marks of sharded tensors."""
+"""Many devices: launching ranks, their collectives, and sharded tensors."""

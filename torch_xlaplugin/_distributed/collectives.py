@@ -8,11 +8,12 @@ import jax
 import numpy as np
 import torch
 
-from torch_xlaplugin._distributed import peers, world
-from torch_xlaplugin._distributed.peers import Group
-from torch_xlaplugin._executor import client, executor, partitioning, placements
-from torch_xlaplugin._extension import _C
+from torch_xlaplugin._base.extension import _C
+from torch_xlaplugin._executor import executor, partitioning
 from torch_xlaplugin._lowering import collectives as lowering
+from torch_xlaplugin._lowering.arrays import require_xla
+from torch_xlaplugin._runtime import client, peers, placements, world
+from torch_xlaplugin._runtime.peers import Group
 
 _token: torch.Tensor | None = None
 
@@ -56,10 +57,8 @@ def _connect(group: Group) -> None:
 
 def _check(kind: str, tensors: Sequence[torch.Tensor]) -> None:
     name, _, reduction = kind.partition(":")
+    require_xla(name, tensors)
     for tensor in tensors:
-        if not isinstance(tensor, torch.Tensor) or tensor.device.type != "xla":
-            found = f"one on {tensor.device}" if torch.is_tensor(tensor) else type(tensor).__name__
-            raise TypeError(f"{name} takes xla tensors, but got {found}.")
         is_bitwise = reduction in ("and", "or", "xor")
         if (is_bitwise and tensor.is_floating_point()) or (
             tensor.is_complex() and reduction not in ("", "sum", "mul")

@@ -7,8 +7,9 @@ import traceback
 
 import jax
 
-from torch_xlaplugin._distributed import collectives, peers
-from torch_xlaplugin._executor import client, executor
+from torch_xlaplugin._distributed import collectives
+from torch_xlaplugin._executor import executor
+from torch_xlaplugin._runtime import client, peers
 
 has_failed = False
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch.distributed as dist
 import torch.multiprocessing
 
-from torch_xlaplugin._distributed import chips, hosts, peers, world
-from torch_xlaplugin._executor import client
+from torch_xlaplugin._distributed import hosts
+from torch_xlaplugin._runtime import chips, client, peers, world
 
 # Between the first failure and SIGTERM, and again before SIGKILL.
 _GRACE_SECONDS = 3

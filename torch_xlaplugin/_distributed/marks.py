@@ -2,22 +2,17 @@
 
 import functools
 import json
-from typing import Any
 
 import jax
 import numpy as np
 import torch
 from torch._prims_common import is_non_overlapping_and_dense_or_false
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
-from torch_xlaplugin._executor import placements, transfers
-from torch_xlaplugin._executor.placements import Placement
-from torch_xlaplugin._extension import _C
+from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._lowering import sharding
 from torch_xlaplugin._lowering.sharding import Spec
+from torch_xlaplugin._runtime import placements, transfers
+from torch_xlaplugin._runtime.placements import Placement
 
 
 def covers_storage(tensor: torch.Tensor) -> bool:
@@ -32,8 +27,7 @@ def _index(tensor: torch.Tensor, spec: Spec) -> int:
 
 def marked_spec(tensor: torch.Tensor) -> Spec | None:
     mark = placements.TABLE[_C.placement(tensor)]
-    is_own = mark and (mark.shape, mark.strides) == (tensor.shape, tensor.stride())
-    return mark.spec if is_own else None
+    return mark.spec if mark and mark[:2] == (tensor.shape, tensor.stride()) else None
 
 
 def spec_of(tensor: torch.Tensor) -> Spec | None:
@@ -100,9 +94,9 @@ def pass_to_gradient(tensor: torch.Tensor, spec: Spec) -> None:
         tensor.register_post_accumulate_grad_hook(_mark_gradient)
 
 
-def mark_state(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def mark_state(optimizer: torch.optim.Optimizer) -> None:
     """State that has its parameter's shape is split as the parameter is."""
-    if not placements.is_spmd() or torch.compiler.is_compiling():
+    if not placements.is_spmd():
         return
     for parameter, state in optimizer.state.items():
         if not getattr(parameter, "is_xla", False) or (spec := marked_spec(parameter)) is None:
@@ -111,9 +105,3 @@ def mark_state(optimizer: torch.optim.Optimizer, *_: Any) -> None:
             is_like = isinstance(value, torch.Tensor) and value.shape == parameter.shape
             if is_like and value.is_xla and _C.placement(value) != _C.placement(parameter):
                 mark(value, spec)
-
-
-def register() -> None:
-    # Before a step for state that was loaded, and after it for state that the step made.
-    register_optimizer_step_pre_hook(mark_state)
-    register_optimizer_step_post_hook(mark_state)

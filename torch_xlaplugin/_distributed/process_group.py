@@ -14,8 +14,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
-from torch_xlaplugin._distributed import collectives, hosts, peers, world
-from torch_xlaplugin._executor import client
+from torch_xlaplugin._distributed import collectives, hosts
+from torch_xlaplugin._runtime import client, peers, world
 
 Tensors = list[torch.Tensor]
 
@@ -244,11 +244,6 @@ class ProcessGroupXla(dist.ProcessGroup):
         return _done([])
 
 
-def _rendezvous(url: str, **options: Any) -> Iterator[tuple[dist.Store, int, int]]:
+def rendezvous(url: str, **options: Any) -> Iterator[tuple[dist.Store, int, int]]:
     store = dist.PrefixStore(f"groups/{next(_initializations)}", peers.store())
     yield store, world.current().rank, world.current().size
-
-
-def register() -> None:
-    dist.Backend.register_backend("xla", ProcessGroupXla, extended_api=True, devices=["xla", "cpu"])
-    dist.register_rendezvous_handler("xla", _rendezvous)

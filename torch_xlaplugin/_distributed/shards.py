@@ -7,11 +7,13 @@ import jax
 import numpy as np
 import torch
 
-from torch_xlaplugin._distributed import marks, world
-from torch_xlaplugin._executor import client, executor, placements, transfers
+from torch_xlaplugin._distributed import marks
+from torch_xlaplugin._executor import executor
 from torch_xlaplugin._lowering import sharding
+from torch_xlaplugin._lowering.arrays import as_numpy
 from torch_xlaplugin._lowering.sharding import Spec
-from torch_xlaplugin._lowering.specs import TORCH_DTYPES, jax_dtype
+from torch_xlaplugin._lowering.specs import TORCH_DTYPES
+from torch_xlaplugin._runtime import client, placements, transfers, world
 
 Window = tuple[slice, ...]
 
@@ -49,9 +51,7 @@ def buffers(tensor: torch.Tensor, spec: Spec) -> dict[Any, jax.Array]:
     with torch.no_grad():
         copy = torch.empty_like(tensor).copy_(tensor)
     marks.mark(copy, spec)
-    array = (
-        executor.buffer_of(copy) if copy.numel() else placements.put(_as_numpy(copy.cpu()), spec)
-    )
+    array = executor.buffer_of(copy) if copy.numel() else placements.put(as_numpy(copy.cpu()), spec)
     assert isinstance(array, jax.Array)
     if placements.is_sharded() and not placements.is_current(array.sharding):
         array = placements.moved(array)
@@ -60,14 +60,8 @@ def buffers(tensor: torch.Tensor, spec: Spec) -> dict[Any, jax.Array]:
 
 def to_host(buffer: jax.Array) -> torch.Tensor:
     copy = torch.empty(buffer.shape, dtype=TORCH_DTYPES[buffer.dtype], device="cpu")
-    _as_numpy(copy)[...] = transfers.fetch(buffer, buffer.shape)
+    as_numpy(copy)[...] = transfers.fetch(buffer, buffer.shape)
     return copy
-
-
-def _as_numpy(dense: torch.Tensor) -> np.ndarray:
-    """Through bytes, since torch gives NumPy no bfloat16."""
-    raw = torch.empty(0, dtype=torch.uint8, device="cpu").set_(dense.untyped_storage()).numpy()
-    return raw.view(jax_dtype(dense.dtype)).reshape(dense.shape)
 
 
 def write(tensor: torch.Tensor, spec: Spec, piece: Callable[[Window], torch.Tensor]) -> None:
@@ -77,7 +71,7 @@ def write(tensor: torch.Tensor, spec: Spec, piece: Callable[[Window], torch.Tens
         copy = torch.empty(extent(window), dtype=tensor.dtype, device="cpu")
         if copy.numel():
             copy.copy_(piece(window).detach())
-        return transfers.send(_as_numpy(copy))
+        return transfers.send(as_numpy(copy))
 
     marks.assign(tensor, placements.assemble(tensor.shape, spec, snapshot), spec)
 

@@ -8,11 +8,10 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from torch_xlaplugin import _files, _scripts
-from torch_xlaplugin._distributed import world
+from torch_xlaplugin._base import files, scripts
 from torch_xlaplugin._dry_run import gpus
 from torch_xlaplugin._dry_run.rehearsal import Rehearsal
-from torch_xlaplugin._executor import client
+from torch_xlaplugin._runtime import client, world
 
 
 def parser() -> argparse.ArgumentParser:
@@ -27,7 +26,7 @@ def parser() -> argparse.ArgumentParser:
     made.add_argument(
         "--no-compute", action="store_true", help="run no arithmetic: results read as zeros"
     )
-    _scripts.add_argument(made)
+    scripts.add_argument(made)
     return made
 
 
@@ -54,7 +53,7 @@ def _rehearsing(gpu: str, computes: bool, output: Path | None) -> Iterator[None]
         finally:
             reports = rehearsal.reports()
             if output and os.getpid() == owner:
-                with _files.replacing(output) as file:
+                with files.replacing(output) as file:
                     file.write(json.dumps(reports, indent=1).encode() + b"\n")
             too_large = sum(not report["fits"] for report in reports)
             print(
@@ -67,7 +66,7 @@ def _rehearsing(gpu: str, computes: bool, output: Path | None) -> Iterator[None]
 def main(arguments: Sequence[str] | None = None) -> int:
     command = parser()
     options = command.parse_args(arguments)
-    script = _scripts.find(command, options.script[0])
+    script = scripts.find(command, options.script[0])
     try:
         gpu = gpus.find(options.gpu)
         output = _output(options.json) if options.json else None
@@ -79,4 +78,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (ImportError, ValueError) as error:
         command.error(str(error))
     rehearsing = _rehearsing(gpu, not options.no_compute, output)
-    return _scripts.run(script, options.script[1:], rehearsing)
+    return scripts.run(script, options.script[1:], rehearsing)

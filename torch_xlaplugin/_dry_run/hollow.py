@@ -6,8 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from torch_xlaplugin._executor import placements
 from torch_xlaplugin._executor.partitioning import Sharded, Target
+from torch_xlaplugin._runtime import placements
 
 _MAX_STEERING_ELEMENTS = 1 << 20
 
@@ -21,7 +21,7 @@ class _Spread(np.ndarray):
 def steers(target: Target) -> bool:
     """Small work on integers alone, such as DDP's handshake, decides what a script does next."""
     graph = target.graph
-    specs = [*graph.inputs, *(spec for node in graph.nodes for spec in node.call.results)]
+    specs = [*graph.inputs, *graph.values]
     return all(
         not jnp.issubdtype(spec.dtype, jnp.inexact) and spec.size <= _MAX_STEERING_ELEMENTS
         for spec in specs

@@ -10,22 +10,26 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.stages import Compiled
 
-from torch_xlaplugin import _files
-from torch_xlaplugin._distributed import world
-from torch_xlaplugin._dry_run import VARIABLE, gpus, hollow, report
-from torch_xlaplugin._executor import client, compiler
+from torch_xlaplugin._base import files
+from torch_xlaplugin._dry_run import gpus, hollow, report
+from torch_xlaplugin._executor import compiler
 from torch_xlaplugin._executor.partitioning import Target
+from torch_xlaplugin._lowering.call import Scalars
+from torch_xlaplugin._runtime import client, world
 
+# Carries a dry run into the processes that its script starts.
+_VARIABLE = "_TORCH_XLAPLUGIN_DRY_RUN"
 # Autotuning times kernels on the device.
-_OPTIONS = {"xla_gpu_autotune_level": 0}
+_OPTIONS: dict[str, Any] = {"xla_gpu_autotune_level": 0}
 
 _numbers = itertools.count(1)
 
 
 def compile_for(
-    gpu: gpus.Gpu, target: Target, constants: Sequence[Any], packs: Sequence[np.ndarray]
-) -> Any:
+    gpu: gpus.Gpu, target: Target, constants: Scalars, packs: Sequence[np.ndarray]
+) -> Compiled:
     moved = target.on(gpus.devices(gpu, len(target.devices)))
     return compiler.lower(moved, constants, packs).compile(compiler.options(moved) | _OPTIONS)
 
@@ -36,21 +40,21 @@ class Rehearsal(NamedTuple):
     folder: str  # Each process leaves a file here for each of its programs.
 
     def begin(self) -> None:
-        os.environ[VARIABLE] = json.dumps(self)
+        os.environ[_VARIABLE] = json.dumps(self)
         # A GPU that happens to be here stays untouched, whatever the script asks for.
         os.environ["JAX_PLATFORMS"] = "cpu"
         jax.config.update("jax_platforms", "cpu")
         client.rehearsed = "CUDA"
         compiler.builder = self._build
 
-    def _build(self, target: Target, constants: Sequence[Any], packs: Sequence[np.ndarray]) -> Any:
+    def _build(self, target: Target, constants: Scalars, packs: Sequence[np.ndarray]) -> Any:
         gpu, graph, me = gpus.GPUS[self.gpu], target.graph, world.current()
         compiled = compile_for(gpu, target, constants, packs)
         found = report.describe(compiled, compiler.name_of(graph), me.rank, len(graph.nodes), gpu)
         heading = f"program {next(_numbers)}" + (f" of rank {me.rank}" if me.size > 1 else "")
         print(report.as_text(found, heading), end="", flush=True)
         name = f"{me.rank:06}-{time.monotonic_ns():020}-{os.getpid()}.json"
-        with _files.replacing(Path(self.folder, name)) as file:
+        with files.replacing(Path(self.folder, name)) as file:
             file.write(json.dumps(found).encode())
         if self.computes or hollow.steers(target):
             return compiler.build(target, constants, packs)
@@ -59,3 +63,9 @@ class Rehearsal(NamedTuple):
     def reports(self) -> list[report.Report]:
         """By rank, and then in the order of their compiles."""
         return [json.loads(path.read_bytes()) for path in sorted(Path(self.folder).glob("*.json"))]
+
+
+def resume() -> None:
+    """Joins the dry run that started this process, if one did."""
+    if settings := os.environ.get(_VARIABLE):
+        Rehearsal(*json.loads(settings)).begin()

@@ -4,7 +4,7 @@ from typing import Any, TypedDict
 
 from torch_xlaplugin._dry_run import launches
 from torch_xlaplugin._dry_run.gpus import Gpu
-from torch_xlaplugin._executor import startup
+from torch_xlaplugin._runtime import startup
 
 
 class Report(TypedDict):

@@ -20,13 +20,17 @@ import jaxlib
 import numpy as np
 from jax import lax
 from jax.experimental import serialize_executable
+from jax.stages import Compiled, Lowered
 
-from torch_xlaplugin import _settings
-from torch_xlaplugin._executor import client, disk_cache, signals, statistics
+from torch_xlaplugin._base import settings, statistics
+from torch_xlaplugin._base.console import complain
+from torch_xlaplugin._base.extension import _C
+from torch_xlaplugin._executor import disk_cache, signals
 from torch_xlaplugin._executor.partitioning import Target
-from torch_xlaplugin._extension import _C
+from torch_xlaplugin._lowering.call import Scalars
 from torch_xlaplugin._lowering.graph import Graph
 from torch_xlaplugin._lowering.native import CORES, lowering_for
+from torch_xlaplugin._runtime import client
 
 # Left on, XLA skips roundings to half precision that eager makes, and GradScaler looks for.
 _OPTIONS: dict[str, Any] = {"xla_allow_excess_precision": False}
@@ -54,7 +58,7 @@ def name_of(graph: Graph) -> str:
     return f"step_{graph.hash[:8]}"
 
 
-def lower(target: Target, constants: Sequence[Any], packs: Sequence[np.ndarray]) -> Any:
+def lower(target: Target, constants: Scalars, packs: Sequence[np.ndarray]) -> Lowered:
     """The program takes the graph's inputs, then one array for each pack of scalar indices.
 
     It gives the graph's outputs, then the status: a flag for each check, and at least one.
@@ -81,7 +85,7 @@ def options(target: Target) -> dict[str, Any]:
     ours = _OPTIONS | _PLATFORM_OPTIONS.get(platform, {})
     if platform == "CUDA" and target.graph.deterministic:
         ours |= _DETERMINISTIC_CUDA_OPTIONS
-    theirs = set(re.findall(r"--(\w+)", _settings.text("XLA_FLAGS")))
+    theirs = set(re.findall(r"--(\w+)", settings.text("XLA_FLAGS")))
     return {name: value for name, value in ours.items() if name not in theirs} | {**target.options}
 
 
@@ -107,16 +111,16 @@ def _environment() -> str:
     return repr((versions, machine, CORES, flags))
 
 
-def _cache_key(lowered: Any, target: Target) -> str:
+def _cache_key(lowered: Lowered, target: Target) -> str:
     # The text has no locations. They hold Python stacks, which any edit of a script would change.
     devices = [(device.id, device.process_index) for device in target.devices]
     described = lowered.as_text() + repr((_environment(), options(target), devices))
     return hashlib.sha256(described.encode()).hexdigest()
 
 
-def _load(key: str, lowered: Any, target: Target) -> Any:
+def _load(key: str, lowered: Lowered, target: Target) -> Compiled | None:
     # XLA dumps a program only while it compiles it.
-    dumping = "--xla_dump_to" in _settings.text("XLA_FLAGS")
+    dumping = "--xla_dump_to" in settings.text("XLA_FLAGS")
     payload = None if dumping else disk_cache.load(key)
     if payload is None:
         return None
@@ -128,7 +132,7 @@ def _load(key: str, lowered: Any, target: Target) -> Any:
         return None
 
 
-def build(target: Target, constants: Sequence[Any], packs: Sequence[np.ndarray]) -> Any:
+def build(target: Target, constants: Scalars, packs: Sequence[np.ndarray]) -> Compiled:
     begun = time.perf_counter_ns()
     lowered = lower(target, constants, packs)
     key = _cache_key(lowered, target)
@@ -149,11 +153,11 @@ def build(target: Target, constants: Sequence[Any], packs: Sequence[np.ndarray])
 
 
 # What makes each executable. A dry run puts its own here.
-builder: Callable[[Target, Sequence[Any], Sequence[np.ndarray]], Any] = build
+builder: Callable[[Target, Scalars, Sequence[np.ndarray]], Compiled] = build
 
 
-def start(target: Target, constants: Sequence[Any], packs: Sequence[np.ndarray]) -> Future[Any]:
-    compiled: Future[Any] = Future()
+def start(target: Target, constants: Scalars, packs: Sequence[np.ndarray]) -> Future[Compiled]:
+    compiled: Future[Compiled] = Future()
 
     def run() -> None:
         try:
@@ -171,7 +175,7 @@ def start(target: Target, constants: Sequence[Any], packs: Sequence[np.ndarray])
     return compiled
 
 
-def finish(compiled: Future[Any], graph: Graph) -> Any:
+def finish(compiled: Future[Compiled], graph: Graph) -> Compiled:
     """Waits for the executable, and tells a person at a terminal why the wait is long."""
     quiet_until = time.monotonic() + QUIET_SECONDS
 
@@ -180,10 +184,9 @@ def finish(compiled: Future[Any], graph: Graph) -> Any:
 
     signals.wait(lambda seconds: is_done(seconds) or time.monotonic() > quiet_until)
     if not compiled.done() and sys.stderr.isatty():
-        print(
-            f"torch_xlaplugin: compiling a step of {len(graph.nodes):,} operators for "
-            f"{client.platform()}. Later steps and later runs will reuse it.",
-            file=sys.stderr,
+        complain(
+            f"compiling a step of {len(graph.nodes):,} operators for {client.platform()}. Later "
+            "steps and later runs will reuse it."
         )
     signals.wait(is_done)
     return compiled.result()

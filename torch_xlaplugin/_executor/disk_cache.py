@@ -7,14 +7,16 @@ goes wrong with one costs a compile and nothing else.
 import contextlib
 import hashlib
 import os
-import tempfile
+import re
 from pathlib import Path
 
-from torch_xlaplugin import _build, _settings
+from torch_xlaplugin._base import build, files, settings
 
 MAX_BYTES = 2 << 30
 
 _SUFFIX = ".xla-program"
+# An entry, or what a killed writer has left of one.
+_OURS = re.compile(rf".*{_SUFFIX}|\.[0-9a-f]{{32}}\.[0-9a-f]{{8}}\.partial")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 _moved_to: Path | None = None
@@ -33,9 +35,9 @@ def configure(path: str | os.PathLike[str], readonly: bool) -> None:
 def folder() -> Path:
     if _moved_to:
         return _moved_to
-    if given := _settings.text("XLA_PERSISTENT_CACHE_PATH"):
+    if given := settings.text("XLA_PERSISTENT_CACHE_PATH"):
         return Path(given).expanduser()
-    return _build.cache_folder() / "programs"
+    return build.cache_folder() / "programs"
 
 
 def load(key: str) -> bytes | None:
@@ -60,16 +62,10 @@ def load(key: str) -> bytes | None:
 def store(key: str, payload: bytes) -> None:
     if _readonly or len(payload) > MAX_BYTES:
         return
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, RuntimeError):
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        # With the suffix, what a killed writer leaves behind is evicted like any other entry.
-        handle, name = tempfile.mkstemp(_SUFFIX, "partial-", folder())
-        try:
-            with open(handle, "wb") as file:
-                file.write(hashlib.sha256(key.encode() + payload).digest() + payload)
-            os.replace(name, folder() / f"{key}{_SUFFIX}")
-        finally:
-            Path(name).unlink(missing_ok=True)
+        with files.replacing(folder() / f"{key}{_SUFFIX}", disposable=True) as file:
+            file.write(hashlib.sha256(key.encode() + payload).digest() + payload)
         _evict_if_due(len(payload))
 
 
@@ -81,7 +77,7 @@ def _evict_if_due(stored_bytes: int) -> None:
         return
     # Listing the folder is slow, so each visit makes room for the next stores too.
     _headroom = MAX_BYTES // 32
-    entries = [(path.stat(), path) for path in folder().glob(f"*{_SUFFIX}")]
+    entries = [(path.stat(), path) for path in folder().iterdir() if _OURS.fullmatch(path.name)]
     room = MAX_BYTES - _headroom
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
         room -= status.st_size

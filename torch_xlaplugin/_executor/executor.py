@@ -2,33 +2,31 @@
 
 import atexit
 import contextlib
+import copy
 import sys
 import threading
-import time
 from collections import deque
 
 import jax
 import numpy as np
 import torch
 
-from torch_xlaplugin import _settings
-from torch_xlaplugin._debug import events, recompiles
-from torch_xlaplugin._debug.events import Kind, observed
+from torch_xlaplugin._base import events, settings, statistics
+from torch_xlaplugin._base.console import complain
+from torch_xlaplugin._base.events import Kind, observed
+from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._executor import (
-    client,
-    errors,
     joins,
     partitioning,
     programs,
+    recompiles,
     rescue,
     shortage,
     signals,
-    statistics,
-    transfers,
 )
 from torch_xlaplugin._executor.flight import Flight, Run
-from torch_xlaplugin._extension import _C
 from torch_xlaplugin._lowering.graph import Graph
+from torch_xlaplugin._runtime import client, errors, transfers
 
 # Enough for recording to overlap running. Each further run in flight would only hold memory.
 _MAX_IN_FLIGHT = 2
@@ -45,7 +43,7 @@ reads = 0
 
 _stepping_thread = threading.main_thread().ident  # The last to end a step.
 
-_eager_debugging = _settings.flag("XLA_USE_EAGER_DEBUG_MODE")
+_eager_debugging = settings.flag("XLA_USE_EAGER_DEBUG_MODE")
 _C.set_eager(_eager_debugging)
 eager_mode = False
 
@@ -100,7 +98,7 @@ def _start(launch: _C.Launch) -> None:
         spared = rescue.spared(graph, launch, inputs)
         inputs = program.target.arguments(launch, inputs)
         program.target.announce(executable)
-        started = time.perf_counter_ns()
+        started = events.now()
         outputs = executable(*inputs, *program.pack(bits))
         undos = _undos.pop(launch, [])
         if spared:
@@ -235,7 +233,7 @@ def buffer_of(whole: torch.Tensor) -> jax.Array | np.ndarray:
         wait()
     buffer, error = _C.contents(whole)
     if error is not None:
-        raise errors.fresh(error)
+        raise copy.copy(error)  # The stored one must never gather a traceback.
     return buffer
 
 
@@ -256,4 +254,4 @@ def _shut_down() -> None:
     try:
         _flight.raise_unreported()
     except Exception as error:
-        print(f"torch_xlaplugin: a step failed and was never read: {error}", file=sys.stderr)
+        complain(f"a step failed and was never read: {error}")

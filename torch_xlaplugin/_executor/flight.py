@@ -1,30 +1,38 @@
 """Runs that have been started and have not finished, and the thread that sees them end."""
 
+import copy
 import queue
 import threading
-import time
 from collections import deque
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from torch_xlaplugin._debug import events
-from torch_xlaplugin._executor import errors, signals, statistics
-from torch_xlaplugin._executor.programs import Program
+from torch_xlaplugin._base import call_sites, events, statistics
+from torch_xlaplugin._base.extension import _C
+from torch_xlaplugin._executor import signals
+from torch_xlaplugin._executor.programs import Event, Program
 from torch_xlaplugin._executor.rescue import Undo
-from torch_xlaplugin._extension import _C
+from torch_xlaplugin._lowering.checks import Check
+from torch_xlaplugin._runtime import errors
 
 
 class Run(NamedTuple):
     launch: _C.Launch
     program: Program
-    status: Any  # Ready when the whole run is.
+    status: jax.Array  # Ready when the whole run is.
     started_ns: int
     eager: bool
     undos: Sequence[Undo]
     spared: Collection[int]  # Outputs that hold what they would have overwritten.
+
+
+def _failed_check(operator: str, check: Check, site: int, eager: bool) -> Exception:
+    advice = "\nThe step ran asynchronously. Set XLA_USE_EAGER_DEBUG_MODE=1 to raise at the call."
+    where = f"{operator} {check.message}, recorded at {call_sites.decode(site).line}."
+    return check.error(where if eager else where + advice)
 
 
 class Flight:
@@ -78,7 +86,7 @@ class Flight:
             self._unreported.clear()
             while self._due:
                 self._due.popleft().action()
-            raise errors.fresh(error)
+            raise copy.copy(error)  # The stored one must never gather a traceback.
 
     def close(self) -> None:
         """A thread that is inside jaxlib when the interpreter ends aborts the process."""
@@ -106,14 +114,13 @@ class Flight:
         except Exception as error:
             failure = errors.translated(error)
         # The device takes runs in order, so this one began no earlier than the last one ended.
-        end = time.perf_counter_ns()
+        end = events.now()
         begun, self._last_end_ns = max(run.started_ns, self._last_end_ns), end
         statistics.sample("ExecuteTime", end - begun)
         if events.listeners:
-            event = events.Event(events.Kind.RUN, begun, end)
-            event.program, event.sites = run.program, launch.sites
-            events.publish(event)
-
+            events.publish(
+                Event(events.Kind.RUN, begun, end, program=run.program, sites=launch.sites)
+            )
         inherited = launch.input_errors()
         if failure is not None:
             launch.fail(failure)
@@ -124,7 +131,7 @@ class Flight:
             for (node, check), failed in zip(graph.checks, status, strict=False):
                 if failed and node not in own:
                     name = graph.nodes[node].call.name
-                    own[node] = errors.failed_check(name, check, sites[node], run.eager)
+                    own[node] = _failed_check(name, check, sites[node], run.eager)
             for output, cause in graph.spoilage.spread(inherited, own):
                 if output not in run.spared:
                     launch.poison(output, cause)

@@ -6,16 +6,19 @@ batch. Copying them takes less time than compiling a program that will run once.
 
 import math
 from collections import deque
-from typing import Any
 
+import jax
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from torch_xlaplugin._executor import placements, programs, statistics, transfers
-from torch_xlaplugin._extension import _C
+from torch_xlaplugin._base import statistics
+from torch_xlaplugin._base.extension import _C
+from torch_xlaplugin._executor import programs
+from torch_xlaplugin._lowering.call import Call
 from torch_xlaplugin._lowering.graph import Graph
 from torch_xlaplugin._lowering.specs import Layout
 from torch_xlaplugin._lowering.storage import Access
+from torch_xlaplugin._runtime import placements, transfers
 
 # Sending this much to the host and back takes about as long as the quickest compile.
 MAX_BYTES = 32 << 20
@@ -26,7 +29,7 @@ _recent: deque[bytes] = deque(maxlen=32)
 _MAX_REPEATS = 8
 
 
-def _is_move(call: Any, scalars: list[Any]) -> bool:
+def _is_move(call: Call | Access, scalars: list[np.generic]) -> bool:
     """Whether the call gives only bits that it was given, so that NumPy must agree with XLA."""
     if len({spec.dtype for spec in (*call.operands, *call.results)}) != 1:
         return False
@@ -49,7 +52,7 @@ def find(launch: _C.Launch) -> Graph | None:
         return None
     graph = Graph(launch)
     scalars = graph.constants(launch.scalars)
-    specs = [*graph.inputs, *(spec for node in graph.nodes for spec in node.call.results)]
+    specs = [*graph.inputs, *graph.values]
     suits = (
         graph.inputs
         and not all(isinstance(node.call, Access) for node in graph.nodes)
@@ -76,10 +79,12 @@ def _access(call: Access, operands: list[np.ndarray], offset: int) -> np.ndarray
     return result.copy().view(base.dtype)
 
 
-def _result(call: Any, operands: list[np.ndarray], scalars: list[Any]) -> np.ndarray:
+def _result(
+    call: Call | Access, operands: list[np.ndarray], scalars: list[np.generic]
+) -> np.ndarray:
     spec = call.results[0]
     if isinstance(call, Access):
-        return _access(call, operands, scalars[0])
+        return _access(call, operands, scalars[0].item())
     if call.name == "aten::new_full":
         return np.full(spec.shape, scalars[0].astype(spec.dtype))
     # torch lets a 1-dim tensor with no elements join any other.
@@ -87,7 +92,7 @@ def _result(call: Any, operands: list[np.ndarray], scalars: list[Any]) -> np.nda
     return np.concatenate(parts, call.arguments[1]) if parts else np.empty(spec.shape, spec.dtype)
 
 
-def run(launch: _C.Launch, graph: Graph) -> list[Any]:
+def run(launch: _C.Launch, graph: Graph) -> list[jax.Array]:
     """The outputs, on the device. The inputs must be finished and sound."""
     inputs = list(map(transfers.fetch, launch.inputs(), (spec.shape for spec in graph.inputs)))
     scalars = graph.constants(launch.scalars)

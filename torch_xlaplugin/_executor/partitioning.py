@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.stages import Compiled, Lowered, Wrapped
 
-from torch_xlaplugin._distributed import peers, world
-from torch_xlaplugin._executor import client, placements
-from torch_xlaplugin._extension import _C
+from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._lowering import arithmetic_guards, collectives, partitioner, sharding
 from torch_xlaplugin._lowering.graph import Graph
 from torch_xlaplugin._lowering.native import portable
 from torch_xlaplugin._lowering.sharding import Spec
+from torch_xlaplugin._runtime import client, peers, placements, world
 
 # Each would have a process wait for others that are compiling or running something else.
 RANKS_OPTIONS: dict[str, Any] = {
@@ -87,7 +87,7 @@ class Target:
         moved._place(devices)
         return moved
 
-    def _jit(self, step: Step) -> Any:
+    def _jit(self, step: Step) -> Wrapped:
         # JAX pairs donated inputs with outputs of their shape in order, as the cut lists them.
         return jax.jit(
             step,
@@ -97,7 +97,7 @@ class Target:
             keep_unused=True,
         )
 
-    def lower(self, step: Step, packs: Sequence[jax.ShapeDtypeStruct]) -> Any:
+    def lower(self, step: Step, packs: Sequence[jax.ShapeDtypeStruct]) -> Lowered:
         return arithmetic_guards.lower(self._jit(step), [*self.graph.inputs, *packs])
 
     def _relabelled(self, array: jax.Array) -> jax.Array:
@@ -118,7 +118,7 @@ class Target:
             for value, spec in zip(inputs, self.graph.inputs, strict=True)
         ]
 
-    def announce(self, executable: Any) -> None:
+    def announce(self, executable: Compiled) -> None:
         """Comes just before each run."""
 
 
@@ -129,13 +129,13 @@ class Ranks(Target):
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph, client.rank_devices())
-        self._groups = [collectives.members_of(node.call) for node in graph.collectives]
+        self._groups = [collectives.members_of(node) for node in graph.collectives]
 
     def _place(self, devices: Sequence[Any]) -> None:
         self.devices = list(devices)
         self._sharding = ranks_sharding(devices)
 
-    def lower(self, step: Step, packs: Sequence[jax.ShapeDtypeStruct]) -> Any:
+    def lower(self, step: Step, packs: Sequence[jax.ShapeDtypeStruct]) -> Lowered:
         return partitioner.lower(self._jit(step), [*self.graph.inputs, *packs])
 
     def _relabelled(self, array: jax.Array) -> jax.Array:
@@ -151,7 +151,7 @@ class Ranks(Target):
             )
         return super().arguments(launch, inputs)
 
-    def announce(self, executable: Any) -> None:
+    def announce(self, executable: Compiled) -> None:
         peers.begun.update(self._groups)
 
 
@@ -165,16 +165,15 @@ class Sharded(Target):
         self._inputs = request.inputs
         self._communicates: bool | None = None
 
-        values = [(result, node.call) for node in graph.nodes for result in node.call.results]
-
         def wanted(output: int) -> Spec | None:
             """Its mark, or the last word on its value, or the spec of what it overwrites."""
-            result, call = values[graph.outputs[output]]
+            value = graph.outputs[output]
+            result, node = graph.values[value], graph.nodes[graph.makers[value]]
             mark = placements.TABLE[request.marks[output]]
             if mark and mark.shape == result.shape:
                 return mark.spec
-            if call.name == sharding.CONSTRAIN.name():
-                return sharding.spec_of(call)
+            if node.call.name == sharding.CONSTRAIN.name():
+                return sharding.spec_of(node)
             return request.inputs[graph.donated[output]] if output < len(graph.donated) else None
 
         self._outputs = list(map(wanted, range(len(graph.outputs))))
@@ -187,7 +186,7 @@ class Sharded(Target):
         """None leaves the choice to XLA."""
         return None if spec is None else NamedSharding(self._mesh, sharding.partition_spec(spec))
 
-    def lower(self, step: Step, packs: Sequence[jax.ShapeDtypeStruct]) -> Any:
+    def lower(self, step: Step, packs: Sequence[jax.ShapeDtypeStruct]) -> Lowered:
         graph, factors = self.graph, placements.factors()
         specs = [*self._inputs, *[()] * len(packs)]
         logical = [*graph.inputs, *packs]
@@ -227,11 +226,11 @@ class Sharded(Target):
     def arguments(self, launch: _C.Launch, inputs: list[Any]) -> list[Any]:
         return self._filled(inputs)
 
-    def announce(self, executable: Any) -> None:
+    def announce(self, executable: Compiled) -> None:
         if not self._has_peers:
             return
         if self._communicates is None:
-            communicates = bool(_COMMUNICATES.search(executable.as_text()))
+            communicates = bool(_COMMUNICATES.search(executable.as_text() or ""))
             # Also a wait, since Gloo gives the processes only 30 s to connect.
             if communicates and not peers.all_agree(self.graph.hash):
                 raise RuntimeError(

@@ -4,15 +4,16 @@ import functools
 import gc
 from collections import OrderedDict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from jax.stages import Compiled, Lowered
 
-from torch_xlaplugin._debug import events, graphs, recompiles
-from torch_xlaplugin._executor import compiler, partitioning, statistics
-from torch_xlaplugin._extension import _C
+from torch_xlaplugin._base import events, statistics
+from torch_xlaplugin._base.extension import _C
+from torch_xlaplugin._executor import compiler, partitioning, recompiles
 from torch_xlaplugin._lowering.call import FLOAT, INT
 from torch_xlaplugin._lowering.graph import Graph
+from torch_xlaplugin._lowering.printing import node_sites
 
 MAX_PROGRAMS = 512
 _MAPS_FOR_A_VALUE = 6  # More than any program was seen to take.
@@ -51,7 +52,7 @@ class Program:
 
         # Of the launch that it was compiled for.
         self.constants = graph.constants(bits)
-        self.sites = graphs.node_sites(graph, launch.sites)
+        self.sites = node_sites(graph, launch.sites)
         fixed = earlier._fixed.tolist() if earlier else []
         self.change = recompiles.note(graph, self.sites, self.constants, fixed)
 
@@ -59,13 +60,13 @@ class Program:
 
     @functools.cached_property
     def footprint(self) -> int | None:
-        """The bytes of inputs, outputs and temporaries, with a buffer that is reused counted once."""
+        """The bytes of inputs, outputs and temporaries. A buffer that is reused counts once."""
         if not (memory := self.compiled.result().memory_analysis()):
             return None
         outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
         return memory.argument_size_in_bytes + outputs + memory.temp_size_in_bytes
 
-    def lower(self) -> Any:
+    def lower(self) -> Lowered:
         return compiler.lower(self.target, self.constants, [i for i, _ in self._packs])
 
     def accepts(self, bits: np.ndarray) -> bool:
@@ -74,6 +75,8 @@ class Program:
     def pack(self, bits: np.ndarray) -> list[np.ndarray]:
         return [bits[indices].view(dtype) for indices, dtype in self._packs]
 
+
+Event = events.Event[Program]
 
 _programs: OrderedDict[tuple[bytes, partitioning.Request | None], Program] = OrderedDict()
 _spare_maps = 0
@@ -110,7 +113,7 @@ def is_known(key: bytes) -> bool:
 
 def find(
     launch: _C.Launch, bits: np.ndarray, request: partitioning.Request | None
-) -> tuple[Program, Any]:
+) -> tuple[Program, Compiled]:
     """The program of a launch and its executable, compiled now if need be."""
     key = launch.key, request
     program = _programs.get(key)

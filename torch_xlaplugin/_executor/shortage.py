@@ -9,9 +9,10 @@ from typing import Any
 
 import jax
 
-from torch_xlaplugin._executor import client, compiler, partitioning, placements
-from torch_xlaplugin._extension import _C
+from torch_xlaplugin._base.extension import _C
+from torch_xlaplugin._executor import compiler, partitioning
 from torch_xlaplugin._lowering.graph import Graph
+from torch_xlaplugin._runtime import client, placements
 
 
 @functools.cache
@@ -22,16 +23,16 @@ def _host_bytes() -> int:
 
 
 def check(footprint: int | None) -> None:
-    """The CPU platform would find out only after it had taken the state that the step overwrites."""
+    """The CPU platform finds out only after it has taken the state that the step overwrites."""
     if footprint and footprint > _host_bytes() and client.device().platform == "cpu":
         raise MemoryError(f"The step needs {footprint:,} bytes, and there are {_host_bytes():,}.")
 
 
 def results_before(graph: Graph, launch: _C.Launch, kept: Container[int]) -> dict[int, Any]:
     """By output, what eager would have computed before the step's largest allocation failed."""
-    results = [(i, result) for i, node in enumerate(graph.nodes) for result in node.call.results]
-    end, _ = max(results, key=lambda r: r[1].size * r[1].dtype.itemsize, default=(0, None))
-    wanted = {i: v for i, v in enumerate(graph.outputs) if results[v][0] < end and i not in kept}
+    sizes = [spec.size * spec.dtype.itemsize for spec in graph.values]
+    end = graph.makers[sizes.index(max(sizes))] if sizes else 0
+    wanted = {i: v for i, v in enumerate(graph.outputs) if graph.makers[v] < end and i not in kept}
     if not wanted or graph.collectives or placements.is_sharded() or launch.input_errors():
         return {}
     target = partitioning.Target(graph.before(end, list(wanted.values())), [client.device()])

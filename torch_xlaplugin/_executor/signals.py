@@ -6,7 +6,7 @@ the executor works. A wait that sees one gives up, and the work starts again aft
 
 from collections.abc import Callable
 
-from torch_xlaplugin._extension import _C
+from torch_xlaplugin._base.extension import _C
 
 _POLL_SECONDS = 0.05
 

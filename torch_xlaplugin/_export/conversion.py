@@ -15,10 +15,10 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.utils._pytree import tree_leaves
 
-from torch_xlaplugin import _arrays
 from torch_xlaplugin._export import interpreter, trees
 from torch_xlaplugin._export.arguments import Arguments, share_memory, spec_of
 from torch_xlaplugin._export.functions import Function
+from torch_xlaplugin._lowering.arrays import to_host
 from torch_xlaplugin._lowering.native import portable
 from torch_xlaplugin_loader import _bytecode
 from torch_xlaplugin_loader._program import SEED, Check, Program, Spec
@@ -152,5 +152,5 @@ def convert(exported: ExportedProgram) -> Converted:
         kwargs,
         trees.describe(exported.call_spec.out_spec, _leaves(user_outputs)),
     )
-    weights = list(map(_arrays.to_host, arguments.tensors[:count]))
+    weights = list(map(to_host, arguments.tensors[:count]))
     return Converted(program, weights, exported.call_spec.out_spec)

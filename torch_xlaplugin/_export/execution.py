@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from jax import Array
 
-from torch_xlaplugin import _arrays
 from torch_xlaplugin._export import trees
 from torch_xlaplugin._export.arguments import spec_of
 from torch_xlaplugin._export.functions import draw_seed
 from torch_xlaplugin._lowering import checks
+from torch_xlaplugin._lowering.arrays import to_device, to_host
 from torch_xlaplugin._lowering.kernels import Kernel
 from torch_xlaplugin_loader._model import ERRORS
 from torch_xlaplugin_loader._program import Program
@@ -38,7 +38,7 @@ class Runner:
 
     def weight(self, index: int) -> np.ndarray:
         value = self._weights[index]
-        return _arrays.to_host(value) if isinstance(value, torch.Tensor) else value
+        return to_host(value) if isinstance(value, torch.Tensor) else value
 
     @functools.cached_property
     def _kernel(self) -> Kernel:
@@ -52,7 +52,7 @@ class Runner:
         """The program's outputs."""
         program, weights = self.program, self._weights
         inputs = program.bind(args, kwargs, spec_of, trees.unpack)
-        weights[:] = (x if torch.is_tensor(x) else _arrays.to_device(x) for x in weights)
+        weights[:] = (x if torch.is_tensor(x) else to_device(x) for x in weights)
         seed = [draw_seed()] if program.random else []
         results = self._kernel([*weights, *(x.to("xla") for x in inputs), *seed])
         for index, value in zip(program.updates, results[len(program.outputs) :], strict=True):

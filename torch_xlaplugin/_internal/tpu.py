@@ -3,8 +3,8 @@
 import importlib.util
 from pathlib import Path
 
-from torch_xlaplugin import _settings
-from torch_xlaplugin._executor import client
+from torch_xlaplugin._base import settings as _settings
+from torch_xlaplugin._runtime import client as _client
 
 __all__ = ["get_tpu_env", "num_available_devices"]
 
@@ -31,4 +31,4 @@ def num_available_devices() -> int:
 
 def get_tpu_env() -> dict[str, str]:
     """`TYPE` is the kind of device, by which Lightning looks up its peak speed."""
-    return {"TYPE": client.device().device_kind.removeprefix("TPU ").replace(" lite", "litepod")}
+    return {"TYPE": _client.device().device_kind.removeprefix("TPU ").replace(" lite", "litepod")}

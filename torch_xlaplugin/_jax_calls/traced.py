@@ -17,12 +17,12 @@ from jax import Array, ShapeDtypeStruct
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from torch_xlaplugin import _arrays
-from torch_xlaplugin._executor import client
 from torch_xlaplugin._jax_calls.fingerprint import fingerprint, primitives
 from torch_xlaplugin._lowering import checks
+from torch_xlaplugin._lowering.arrays import to_device
 from torch_xlaplugin._lowering.kernels import Kernel
 from torch_xlaplugin._lowering.specs import TORCH_DTYPES
+from torch_xlaplugin._runtime import client
 
 _MAX_FINGERPRINTS = 256
 
@@ -67,7 +67,7 @@ def _upload(constant: Any) -> torch.Tensor:
     if isinstance(constant, jax.Ref):
         raise TypeError("call_jax needs a pure function, and this one uses a jax.Ref from outside.")
     _stored_spec(constant)
-    tensor = _arrays.to_device(np.asarray(_stored(constant)))
+    tensor = to_device(np.asarray(_stored(constant)))
     if isinstance(constant, Array) and not torch.compiler.is_exporting():
         _uploaded[id(constant)] = tensor
         weakref.finalize(constant, _uploaded.pop, id(constant))

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.interpreters import mlir
+from jax.stages import Lowered, Wrapped
 
 # Narrower floats are computed in float32, and the conversions already stand between operators.
 _GUARDED = np.dtype(np.float32), np.dtype(np.float64)
@@ -68,10 +69,12 @@ def _rule(form: Any) -> Any:
     return lower
 
 
-RULES = ((lax.div_p, _rule(_divide)), (lax.sqrt_p, _rule(_root)))
+RULES: tuple[Any, ...] = ((lax.div_p, _rule(_divide)), (lax.sqrt_p, _rule(_root)))
 
 
-def lower(jitted: Any, arguments: Iterable[Any], more_rules: Iterable[Any] = ()) -> Any:
+def lower(
+    jitted: Wrapped, arguments: Iterable[jax.ShapeDtypeStruct], more_rules: Iterable[Any] = ()
+) -> Lowered:
     """`jitted.lower`, with exact division."""
     parameters = mlir.LoweringParameters(override_lowering_rules=(*RULES, *more_rules))
     return jitted.trace(*arguments).lower(_private_parameters=parameters)

@@ -3,7 +3,7 @@
 import torch
 from jax import Array, lax
 
-from torch_xlaplugin._extension import _C  # noqa: F401 (defines the operator)
+from torch_xlaplugin._base.extension import _C  # noqa: F401 (defines the operator)
 from torch_xlaplugin._lowering.registry import lowers
 
 BARRIER = torch.ops.xlaplugin.barrier.default

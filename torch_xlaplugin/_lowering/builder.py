@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import weakref
-from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,10 +16,13 @@ from torch_xlaplugin._lowering.inference import Objection, infer
 from torch_xlaplugin._lowering.registry import DECOMPOSITIONS, LOWERINGS, has_kernel
 from torch_xlaplugin._lowering.specs import (
     JAX_DTYPES,
+    Argument,
+    Arguments,
     Layout,
     NotLowerable,
     Number,
     Operand,
+    Returned,
     leaves,
     map_leaves,
 )
@@ -46,7 +48,7 @@ def _check_dtypes(items: Any) -> None:
             raise NotLowerable(f"XLA has no {dtype}")
 
 
-def _decomposed(op: OpOverload, arguments: Sequence[Any], layouts: list[Any] | None) -> Body:
+def _decomposed(op: OpOverload, arguments: Arguments, layouts: list[Returned] | None) -> Body:
     outer = _decomposing.get()
     attempt = op, repr([item.shape for item in leaves(arguments) if isinstance(item, Operand)])
     if attempt in outer or len(outer) >= _MAX_DEPTH:
@@ -58,7 +60,7 @@ def _decomposed(op: OpOverload, arguments: Sequence[Any], layouts: list[Any] | N
         _decomposing.reset(token)
 
 
-def _variant(op: OpOverload, arguments: Sequence[Any]) -> tuple[Body, Any]:
+def _variant(op: OpOverload, arguments: Arguments) -> tuple[Body, list[Returned] | None]:
     """An in-place or `out=` operator writes the results of its functional twin."""
     functional = schemas.functional_of(op)
     assert functional is not None
@@ -95,12 +97,12 @@ def _variant(op: OpOverload, arguments: Sequence[Any]) -> tuple[Body, Any]:
     return body, layouts
 
 
-def _renumbered(arguments: Sequence[Any]) -> tuple[list[Any], list[int], list[int]]:
+def _renumbered(arguments: Arguments) -> tuple[list[Any], list[int], list[int]]:
     """Arguments numbered from 0, with the operand and scalar indices that they had."""
     operands: list[int] = []
     scalars: list[int] = []
 
-    def renumber(item: Any) -> Any:
+    def renumber(item: Argument) -> Any:
         if not isinstance(item, Operand | Number) or item.index is None:
             return item
         indices = operands if isinstance(item, Operand) else scalars
@@ -110,7 +112,7 @@ def _renumbered(arguments: Sequence[Any]) -> tuple[list[Any], list[int], list[in
     return map_leaves(renumber, arguments), operands, scalars
 
 
-def _foreach(op: OpOverload, arguments: Sequence[Any]) -> Body:
+def _foreach(op: OpOverload, arguments: Arguments) -> Body:
     element = schemas.element_of(op)
     assert element is not None
     lengths = {len(value) for value in arguments if isinstance(value, list)}
@@ -130,7 +132,8 @@ def _foreach(op: OpOverload, arguments: Sequence[Any]) -> Body:
         parts.append((built[key], operands, scalars))
 
     def body(values: Values) -> Results:
-        returns, writes, arrays = [], [], []
+        returns: list[Any] = []
+        writes, arrays = [], []
         for call, operands, scalars in parts:
             results, failures = call.emit(
                 [values.operands[operands[index]] for index in call.reads],
@@ -146,7 +149,7 @@ def _foreach(op: OpOverload, arguments: Sequence[Any]) -> Body:
     return body
 
 
-def _either(op: OpOverload, arguments: Sequence[Any], layouts: list[Any] | None) -> Body:
+def _either(op: OpOverload, arguments: Arguments, layouts: list[Returned] | None) -> Body:
     """The hand-written lowering, or a decomposition for arguments that it declines."""
     first = handwritten.body(LOWERINGS[op], arguments, layouts)
     second = functools.cache(lambda: _decomposed(op, arguments, layouts))
@@ -164,7 +167,7 @@ def _either(op: OpOverload, arguments: Sequence[Any], layouts: list[Any] | None)
     return body
 
 
-def _body(op: OpOverload, arguments: Sequence[Any]) -> tuple[Body, Any]:
+def _body(op: OpOverload, arguments: Arguments) -> tuple[Body, list[Returned] | None]:
     if not is_own(op):
         if schemas.is_foreach(op) and schemas.element_of(op):
             return _foreach(op, arguments), None
@@ -177,7 +180,7 @@ def _body(op: OpOverload, arguments: Sequence[Any]) -> tuple[Body, Any]:
     return (_either if op in LOWERINGS else _decomposed)(op, arguments, layouts), layouts
 
 
-def build(op: OpOverload, arguments: Sequence[Any]) -> Call:
+def build(op: OpOverload, arguments: Arguments) -> Call:
     """Raises `NotLowerable`, or `Objection` for arguments that eager is likely to refuse."""
     _check_dtypes(arguments)
     body, layouts = _body(op, arguments)

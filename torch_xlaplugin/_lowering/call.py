@@ -12,16 +12,27 @@ import torch
 from jax import Array, lax
 
 from torch_xlaplugin._lowering import checks
-from torch_xlaplugin._lowering.specs import Layout, Number, Operand, cast, leaves
+from torch_xlaplugin._lowering.specs import (
+    Arguments,
+    Layout,
+    Number,
+    Operand,
+    Returned,
+    cast,
+    leaves,
+)
 
 FLOAT = np.dtype(np.float64)
 INT = np.dtype(np.int64)
 
+# Traced where they vary between runs, and otherwise constants.
+Scalars = Sequence[Array | np.generic]
+
 _ids = itertools.count(1)
-_needed: ContextVar[list[Any]] = ContextVar("needed")
+_needed: ContextVar[list[object]] = ContextVar("needed")
 
 
-def keep_alive(value: Any) -> None:
+def keep_alive(value: object) -> None:
     """For a lowering that will look `value` up again whenever its call is traced."""
     _needed.get().append(value)
 
@@ -50,7 +61,7 @@ class Values(NamedTuple):
 
 
 class Results(NamedTuple):
-    returns: list[Any]  # Each a Layout, a list of them, an int, or None for an undefined tensor.
+    returns: list[Returned]
     writes: list[Write]
     arrays: list[Any]  # One for each Layout in `returns`, then one for each write.
 
@@ -70,25 +81,27 @@ def fit(value: Any, layout: Layout) -> Array:
 class Call:
     """The Python half of a C++ `Signature`; csrc/python/host.cpp reads the public attributes."""
 
-    returns: list[Any]
+    returns: list[Returned]
     writes: list[Write]
     checks: list[checks.Check]
 
     def __init__(
-        self, name: str, arguments: Sequence[Any], body: Body, changing: Sequence[Any] = ()
+        self, name: str, arguments: Arguments, body: Body, changing: Arguments = ()
     ) -> None:
         self.id = next(_ids)
         self.name = name
-        self.arguments = list(arguments)
+        self.arguments: list[Any] = list(arguments)
         self.deterministic = torch.are_deterministic_algorithms_enabled()
         flat = list(leaves(arguments))
         self._operands = [item.spec for item in flat if isinstance(item, Operand)]
         slots = [item for item in flat if isinstance(item, Number) and item.index is not None]
         self.scalars = [FLOAT if isinstance(slot.value, float) else INT for slot in slots]
 
-        needed: list[Any] = []
+        needed: list[object] = []
 
-        def run(operands: list[Array], scalars: list[Array], seed: Array) -> Any:
+        def run(
+            operands: list[Array], scalars: list[Array], seed: Array
+        ) -> tuple[list[Array], list[Array]]:
             token = _needed.set(needed)
             try:
                 with checks.collecting() as found:
@@ -121,7 +134,7 @@ class Call:
             self.varying.append(len(self.scalars))
             self.scalars.append(INT)
 
-    def emit(self, operands: Sequence[Any], scalars: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def emit(self, operands: Sequence[Array], scalars: Scalars) -> tuple[list[Array], list[Array]]:
         """The results and the failure flags, from the operands in `reads` and the scalars."""
         if len(operands) < len(self._operands):
             given = dict(zip(self.reads, operands, strict=True))

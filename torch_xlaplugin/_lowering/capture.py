@@ -8,18 +8,23 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 import torch
+from jax import Array
 
-from torch_xlaplugin._extension import _C
+from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._lowering import checks
 from torch_xlaplugin._lowering.call import Body, Results, Values, Write
 from torch_xlaplugin._lowering.graph import Graph
 from torch_xlaplugin._lowering.inference import layouts_of
 from torch_xlaplugin._lowering.specs import (
     JAX_DTYPES,
+    Argument,
+    Arguments,
     Layout,
     Number,
     Operand,
+    Returned,
     cast,
     leaves,
     map_leaves,
@@ -28,9 +33,9 @@ from torch_xlaplugin._lowering.specs import (
 
 def capture(
     function: Callable[[list[Any]], list[Any]],
-    arguments: Sequence[Any],
+    arguments: Arguments,
     written: Sequence[Operand] = (),
-    layouts: list[Any] | None = None,
+    layouts: list[Returned] | None = None,
     name_checks: bool = False,
 ) -> Body:
     """`function` takes a list like `arguments`, changes those in `written`, and gives a list.
@@ -41,7 +46,7 @@ def capture(
     sources: list[Operand | Number] = []
     tensors: dict[Operand | Number, torch.Tensor] = {}
 
-    def placeholder(item: Any) -> Any:
+    def placeholder(item: Argument) -> Any:
         if isinstance(item, Number) and (item.index is None or item.dtype is None):
             return item.value if item.dtype is None else item.example
         if not isinstance(item, Operand | Number):
@@ -79,7 +84,7 @@ def capture(
             assert item.index is not None and item.dtype is not None
             return cast(values.scalars[item.index], JAX_DTYPES[item.dtype])
 
-        scalars = list(constants)
+        scalars: list[Array | np.generic] = [*constants]
         for index in graph.seeds:
             scalars[index] = values.derived_seed(index)
         arrays, failures = graph.emit([value_of(source) for source in inputs], scalars)

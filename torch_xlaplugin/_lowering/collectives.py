@@ -9,7 +9,6 @@ depends on it as it depends on the last result. Payloads are flat, which fixes t
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,9 @@ import torch
 from jax import Array, lax
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
-from torch_xlaplugin._extension import _C  # noqa: F401 (defines the operator)
+from torch_xlaplugin._base.extension import _C  # noqa: F401 (defines the operator)
+from torch_xlaplugin._lowering.call import Call
+from torch_xlaplugin._lowering.nodes import Node
 from torch_xlaplugin._lowering.registry import lowers
 from torch_xlaplugin._lowering.storage import bitcast
 
@@ -120,9 +121,10 @@ def _apply(group: _Group, kind: str, peers: Sequence[int], tensors: list[Array])
     return [bitcast(r, dtype).reshape(shape) for r, shape in zip(results, shapes, strict=True)]
 
 
-def members_of(call: Any) -> tuple[int, ...]:
-    """Of a recorded call of the operator."""
-    return tuple(call.arguments[-2])
+def members_of(node: Node) -> tuple[int, ...]:
+    """Of a node of the operator."""
+    assert isinstance(node.call, Call)
+    return tuple(node.call.arguments[-2])
 
 
 @lowers(COLLECTIVE, probe=False)

@@ -1,7 +1,7 @@
 """The long tail: operators that PyTorch itself can express with others."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +12,13 @@ from torch_xlaplugin._lowering import schemas
 from torch_xlaplugin._lowering.call import Body
 from torch_xlaplugin._lowering.capture import capture
 from torch_xlaplugin._lowering.registry import DECOMPOSITIONS, has_kernel
-from torch_xlaplugin._lowering.specs import NotLowerable, Operand, leaves
+from torch_xlaplugin._lowering.specs import (
+    Arguments,
+    NotLowerable,
+    Operand,
+    Returned,
+    leaves,
+)
 
 # Composite by registration, but their kernels go through the data pointer.
 _CPU_CODE = frozenset(
@@ -44,7 +50,7 @@ def exists(op: OpOverload) -> bool:
     return any(_candidates(op))
 
 
-def body(op: OpOverload, arguments: Sequence[Any], layouts: list[Any] | None) -> Body:
+def body(op: OpOverload, arguments: Arguments, layouts: list[Returned] | None) -> Body:
     """From the first decomposition whose operators all have lowerings."""
     pairs = zip(op._schema.arguments, arguments, strict=True)
     changed = leaves([value for argument, value in pairs if argument.is_write])

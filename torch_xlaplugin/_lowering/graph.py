@@ -7,18 +7,19 @@ import hashlib
 import re
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, ShapeDtypeStruct
 
-from torch_xlaplugin._extension import _C
+from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._lowering import storage
 from torch_xlaplugin._lowering.arithmetic_guards import settled
-from torch_xlaplugin._lowering.call import Call
+from torch_xlaplugin._lowering.call import Call, Scalars
 from torch_xlaplugin._lowering.checks import Check
 from torch_xlaplugin._lowering.collectives import COLLECTIVE
+from torch_xlaplugin._lowering.nodes import Node
 from torch_xlaplugin._lowering.spoilage import Spoilage
 
 # These end in a library's kernel, or start with one, and nothing is rewritten across that.
@@ -29,12 +30,6 @@ _TAKE_FACTORS = re.compile(rf"{_GIVE_PRODUCTS.pattern}|aten::(addmm|baddbmm)")
 _choose = jax.jit(jax.lax.select)
 
 
-class Node(NamedTuple):
-    call: Call | storage.Access
-    operands: list[int]  # Values count up from 0 in node order. Input i is ~i.
-    scalars: slice
-
-
 class Graph:
     """Holds structure only, so one object serves every launch with its key."""
 
@@ -42,6 +37,7 @@ class Graph:
         # Holding the signatures keeps their ids, and so the key, valid.
         self._signatures = launch.signatures()
         self.nodes: list[Node] = []
+        self.values: list[ShapeDtypeStruct] = []
         self.scalars: list[np.dtype] = []
         self.seeds: list[int] = []  # Which of the scalars are random seeds.
         self.varying: list[int] = []  # Which are sure to change from step to step.
@@ -49,7 +45,7 @@ class Graph:
 
         words = iter(np.frombuffer(launch.key, np.int32)[1:].tolist())
         calls: dict[int, Call | storage.Access] = {}
-        inputs: dict[int, jax.ShapeDtypeStruct] = {}
+        inputs: dict[int, ShapeDtypeStruct] = {}
         for index, signature in enumerate(self._signatures):
             if (ident := next(words)) not in calls:
                 calls[ident] = signature.call or storage.decode(signature.access)
@@ -58,7 +54,9 @@ class Graph:
             inputs |= {~v: spec for v, spec in zip(operands, call.operands, strict=True) if v < 0}
             first = len(self.scalars)
             self.scalars += call.scalars
-            self.nodes.append(Node(call, operands, slice(first, len(self.scalars))))
+            results = range(len(self.values), len(self.values) + len(call.results))
+            self.values += call.results
+            self.nodes.append(Node(call, operands, results, slice(first, len(self.scalars))))
             self.seeds += [len(self.scalars) - 1] if call.random else []
             self.varying += [first + position for position in call.varying]
             self.checks += [(index, check) for check in call.checks]
@@ -82,6 +80,11 @@ class Graph:
         described = repr((nodes, inputs, self.outputs, self.donated))
         return hashlib.blake2b(described.encode(), digest_size=16).hexdigest()
 
+    @functools.cached_property
+    def makers(self) -> list[int]:
+        """For each value, the index of its node."""
+        return [index for index, node in enumerate(self.nodes) for _ in node.results]
+
     def before(self, end: int, outputs: Sequence[int]) -> "Graph":
         """The first `end` nodes, with some of their values as outputs. It overwrites nothing."""
         part = copy.copy(self)
@@ -89,33 +92,29 @@ class Graph:
         part.spoilage = Spoilage(part.nodes, part.outputs)
         return part
 
-    def constants(self, bits: np.ndarray) -> list[Any]:
+    def constants(self, bits: np.ndarray) -> list[np.generic]:
         """The scalars of a launch as numbers."""
         return [word.view(dtype) for word, dtype in zip(bits, self.scalars, strict=True)]
 
     def emit(
-        self, inputs: Sequence[Any], scalars: Sequence[Any], numbered: bool = False
-    ) -> tuple[list[Any], list[Any]]:
+        self, inputs: Sequence[Array], scalars: Scalars, numbered: bool = False
+    ) -> tuple[list[Array], list[Array]]:
         """The outputs, and a failure flag for each of `checks`.
 
         With `numbered`, each operation's name holds the index of its node. Lines and scopes stay
         out of programs: they differ between launches, and a capture looks them up by that index.
         """
-        values: list[Any] = []
-        failures: list[Any] = []
-        # Values that are the bare result of arithmetic, and what their readers get instead.
-        unsettled: dict[int, Any] = {}
+        values: list[Array] = []
+        failures: list[Array] = []
+        # Values that are the bare result of arithmetic. Their readers get them settled.
+        unsettled: set[int] = set()
+        settle = functools.cache(lambda value: settled(values[value]))
 
-        def look_up(references: list[int]) -> list[Any]:
+        def look_up(references: list[int]) -> list[Array]:
             return [values[v] if v >= 0 else inputs[~v] for v in references]
 
-        def settle(value: int) -> Any:
-            if unsettled[value] is None:
-                unsettled[value] = settled(values[value])
-            return unsettled[value]
-
         @functools.cache
-        def any_failed(after: int) -> Any:
+        def any_failed(after: int) -> Array:
             last = self.spoilage.checking[after - 1]
             pairs = zip(self.checks, failures, strict=False)
             return jnp.stack([f for (n, _), f in pairs if n <= last]).any()
@@ -123,7 +122,7 @@ class Graph:
         for index, node in enumerate(self.nodes):
             call, operands = node.call, look_up(node.operands)
             if isinstance(call, storage.Restore):
-                chooses = self.spoilage.is_worthwhile(node)
+                chooses = self.spoilage.is_worthwhile(node.operands[0], call)
                 values += [_choose(any_failed(call.after), *operands)] if chooses else operands[1:]
                 continue
             with jax.named_scope(f"node{index}") if numbered else contextlib.nullcontext():
@@ -136,7 +135,7 @@ class Graph:
                     computes = any(v in unsettled for v in node.operands)
                 results, failed = call.emit(operands, scalars[node.scalars])
             if computes:
-                unsettled |= dict.fromkeys(range(len(values), len(values) + len(results)))
+                unsettled |= set(node.results)
             values += results
             failures += failed
         return look_up(self.outputs), failures

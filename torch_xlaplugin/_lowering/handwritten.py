@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,14 +10,17 @@ from jax import lax
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
 from torch_xlaplugin._lowering import schemas
-from torch_xlaplugin._lowering.call import Results, Values, Write
+from torch_xlaplugin._lowering.call import Body, Results, Values, Write
 from torch_xlaplugin._lowering.registry import Lowering, Mask, Precision, Scalar
 from torch_xlaplugin._lowering.specs import (
     JAX_DTYPES,
     TORCH_DTYPES,
+    Argument,
+    Arguments,
     Layout,
     Number,
     Operand,
+    Returned,
     cast,
     leaves,
     map_leaves,
@@ -49,7 +51,7 @@ def slot_names(lowering: Lowering) -> frozenset[str]:
 
 
 def _common_dtype(promoted: list[Any], result: torch.dtype) -> torch.dtype:
-    def example(item: Any) -> Any:
+    def example(item: Argument) -> Any:
         if isinstance(item, Operand):
             return torch.empty((1,) if item.shape else (), dtype=item.dtype, device="meta")
         if isinstance(item, Number):
@@ -63,7 +65,7 @@ def _common_dtype(promoted: list[Any], result: torch.dtype) -> torch.dtype:
     return common if drops_a_kind else result
 
 
-def _value(item: Any, values: Values) -> Any:
+def _value(item: Argument, values: Values) -> Any:
     if isinstance(item, Operand):
         return values.operands[item.index]
     if isinstance(item, torch.dtype):
@@ -133,8 +135,8 @@ def _collect(lowering: Lowering, given: dict[str, Any], layouts: Any, result: An
 
 def _run(
     lowering: Lowering,
-    arguments: Sequence[Any],
-    layouts: list[Any] | None,
+    arguments: Arguments,
+    layouts: list[Returned] | None,
     precision: Precision,
     values: Values,
 ) -> Results:
@@ -162,5 +164,5 @@ def _run(
     return _collect(lowering, given, layouts, lowering.function(**keywords))
 
 
-def body(lowering: Lowering, arguments: Sequence[Any], layouts: list[Any] | None) -> Any:
+def body(lowering: Lowering, arguments: Arguments, layouts: list[Returned] | None) -> Body:
     return functools.partial(_run, lowering, arguments, layouts, current_precision())

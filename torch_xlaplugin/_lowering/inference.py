@@ -12,7 +12,16 @@ from torch._ops import OpOverload
 
 from torch_xlaplugin._lowering import schemas
 from torch_xlaplugin._lowering.registry import INFERENCES
-from torch_xlaplugin._lowering.specs import Layout, Number, Operand, leaves, map_leaves
+from torch_xlaplugin._lowering.specs import (
+    Argument,
+    Arguments,
+    Layout,
+    Number,
+    Operand,
+    Returned,
+    leaves,
+    map_leaves,
+)
 
 _MAX_PROBED_ELEMENTS = 1 << 15
 _MAX_ELEMENTS_OF_USUAL_DTYPES = 1 << 20
@@ -31,10 +40,10 @@ class Objection(Exception):  # noqa: N818 (a verdict, which users never see)
     """The arguments look wrong. The CPU kernel has the last word, and words the error."""
 
 
-def stand_ins(arguments: Sequence[Any], device: str, make: Any = None) -> list[Any]:
+def stand_ins(arguments: Arguments, device: str, make: Any = None) -> list[Any]:
     """Real arguments for described ones, on `device`."""
 
-    def convert(item: Any) -> Any:
+    def convert(item: Argument) -> Any:
         if isinstance(item, Operand):
             return make(item) if make else item.empty(device)
         if isinstance(item, Number):
@@ -44,11 +53,11 @@ def stand_ins(arguments: Sequence[Any], device: str, make: Any = None) -> list[A
     return map_leaves(convert, arguments)
 
 
-def layouts_of(results: Sequence[Any]) -> list[Any]:
+def layouts_of(results: Sequence[object]) -> list[Returned]:
     return map_leaves(lambda r: Layout.of(r) if isinstance(r, torch.Tensor) else r, results)
 
 
-def infer(op: OpOverload, arguments: Sequence[Any]) -> list[Any] | None:
+def infer(op: OpOverload, arguments: Arguments) -> list[Returned] | None:
     """The layouts of the results that are not arguments, or None if Meta cannot tell."""
     try:
         result = schemas.invoke(INFERENCES.get(op, op), op, stand_ins(arguments, "meta"))
@@ -68,7 +77,7 @@ def is_plain(op: OpOverload) -> bool:
     return tagged or schemas.base_name(op) in _PRODUCTS
 
 
-def _probe(op: OpOverload, arguments: Sequence[Any], sizes: dict[int, int]) -> Exception | None:
+def _probe(op: OpOverload, arguments: Arguments, sizes: dict[int, int]) -> Exception | None:
     operands = [item for item in leaves(arguments) if isinstance(item, Operand)]
     # Accelerators have half-precision kernels that the CPU lacks.
     floats = {operand.dtype for operand in operands if operand.dtype.is_floating_point}
@@ -99,7 +108,7 @@ def _elements(shapes: list[tuple[int, ...]], sizes: dict[int, int]) -> int:
     return sum(math.prod(sizes.get(size, size) for size in shape) for shape in shapes)
 
 
-def _fewer_rows(op: OpOverload, arguments: Sequence[Any]) -> dict[int, int]:
+def _fewer_rows(op: OpOverload, arguments: Arguments) -> dict[int, int]:
     """A size that only ever comes first is a batch. Others may be tied in ways no kernel checks."""
     flat = list(leaves(arguments))
     shapes = [item.shape for item in flat if isinstance(item, Layout) and item.shape]
@@ -108,7 +117,7 @@ def _fewer_rows(op: OpOverload, arguments: Sequence[Any]) -> dict[int, int]:
     batches = sorted({s[0] for s in shapes if len(s) > 1 or len(s) == max(map(len, shapes))} - tied)
     sizes = {size: rank + 2 for rank, size in enumerate(size for size in batches if size > 64)}
 
-    def shrunk(item: Any) -> Any:
+    def shrunk(item: Argument) -> Any:
         if not isinstance(item, Operand):
             return item
         like = Layout.contiguous([sizes.get(size, size) for size in item.shape], item.dtype)
@@ -124,13 +133,13 @@ def _dtypes(items: Any) -> set[torch.dtype]:
     return {item.dtype for item in leaves(items) if isinstance(item, Layout)}
 
 
-def _kinds(item: Any) -> Any:
+def _kinds(item: Argument) -> Any:
     if isinstance(item, Layout):
         return item.dtype, len(item.shape)
     return type(item) if isinstance(item, Number | float) else item
 
 
-def refusal(op: OpOverload, arguments: Sequence[Any], results: Any = None) -> Exception | None:
+def refusal(op: OpOverload, arguments: Arguments, results: Any = None) -> Exception | None:
     """The error of the CPU kernel on made-up data: Meta accepts much that eager refuses.
 
     With the `results` of a call that looks right, this is cheap. Large operands are shrunk where

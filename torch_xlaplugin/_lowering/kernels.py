@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from jax import Array
 
-from torch_xlaplugin._extension import _C  # noqa: F401 (defines the operator)
+from torch_xlaplugin._base.extension import _C  # noqa: F401 (defines the operator)
 from torch_xlaplugin._lowering.call import keep_alive
 from torch_xlaplugin._lowering.registry import infers, lowers
 from torch_xlaplugin._lowering.specs import TORCH_DTYPES

@@ -16,7 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from torch._ops import OpOverload
 
-from torch_xlaplugin._extension import _C
+from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._lowering.specs import cast, widened
 
 _TARGET = "xlaplugin_call_aten"

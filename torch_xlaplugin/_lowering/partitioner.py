@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.stages import Lowered, Wrapped
 
 from torch_xlaplugin._lowering import arithmetic_guards, sharding
 
@@ -122,7 +123,9 @@ def _lower_guarded(primitive: Any, guard: Any, context: Any, *operands: Any, **p
     return mlir.lower_fun(form, multiple_results=False)(plain, *operands)
 
 
-def lower(jitted: Any, arguments: Iterable[Any], factors: Sequence[int] = ()) -> Any:
+def lower(
+    jitted: Wrapped, arguments: Iterable[jax.ShapeDtypeStruct], factors: Sequence[int] = ()
+) -> Lowered:
     """`jitted.lower`, for a program of several devices. With no `factors`, nothing is split."""
     rules = [(lax.mulhi_p, mlir.lower_fun(_high_product, multiple_results=False))]
     rules += _Guards(factors).rules() if factors else ()

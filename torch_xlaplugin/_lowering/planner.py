@@ -2,18 +2,20 @@
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload
 
-from torch_xlaplugin._extension import _C
+from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._lowering import builder, decompositions, handwritten, inference, schemas
 from torch_xlaplugin._lowering import ops as _families  # noqa: F401 (registers the lowerings)
 from torch_xlaplugin._lowering.call import Call
 from torch_xlaplugin._lowering.registry import LOWERINGS, REWRITES, Scalar
 from torch_xlaplugin._lowering.specs import (
+    Argument,
+    Arguments,
     Layout,
     NotLowerable,
     Number,
@@ -33,6 +35,12 @@ _MAY_OVERLAP = frozenset(
 _MAX_BAKED = 2
 _MAX_REMEMBERED = 1 << 14
 _baked: dict[tuple[OpOverload, str], set[str]] = {}
+
+
+# Takes the real arguments, in the schema's order, and does the operator's work by other calls.
+Kernel = Callable[[list[Any]], object]
+# A call to record, a kernel to run in its place, or None for the CPU fallback.
+Plan = Call | Kernel | None
 
 
 class Policy(NamedTuple):
@@ -79,14 +87,14 @@ def _write_back(op: OpOverload, kernel: Callable[..., Any], arguments: list[Any]
     return targets[0] if len(targets) == 1 else targets
 
 
-def _bound(op: OpOverload, target: OpOverload, kernel: Any) -> Callable[[list[Any]], Any]:
+def _bound(op: OpOverload, target: OpOverload, kernel: Any) -> Kernel:
     """`kernel` does the work of `target`, which is `op` or its functional twin."""
     if target is op:
         return functools.partial(schemas.invoke, kernel, op)
     return functools.partial(_write_back, op, kernel)
 
 
-def _rewrite(op: OpOverload, arguments: Sequence[Any]) -> Callable[[list[Any]], Any] | None:
+def _rewrite(op: OpOverload, arguments: Arguments) -> Kernel | None:
     target = op if op in REWRITES else schemas.functional_of(op)
     if target is None or target not in REWRITES:
         return None
@@ -97,11 +105,11 @@ def _rewrite(op: OpOverload, arguments: Sequence[Any]) -> Callable[[list[Any]], 
     return _bound(op, target, kernel)
 
 
-def _keeps_changing(op: OpOverload, arguments: Sequence[Any]) -> bool:
+def _keeps_changing(op: OpOverload, arguments: Arguments) -> bool:
     """Whether this call has now come with several values of numbers that a node would bake in."""
     numbers: list[float] = []
 
-    def masked(item: Any) -> Any:
+    def masked(item: Argument) -> Any:
         value = item.value if isinstance(item, Number) and item.index is None else item
         if type(value) is not float:
             return item
@@ -119,7 +127,7 @@ def _keeps_changing(op: OpOverload, arguments: Sequence[Any]) -> bool:
     return repr(numbers) not in seen
 
 
-def _unbaked(op: OpOverload, arguments: Sequence[Any]) -> Callable[[list[Any]], Any] | None:
+def _unbaked(op: OpOverload, arguments: Arguments) -> Kernel | None:
     """Runs a decomposition at each call, since the operators in it take numbers as inputs."""
     target = schemas.functional_of(op) or op
     if target._schema.is_mutable:
@@ -130,12 +138,11 @@ def _unbaked(op: OpOverload, arguments: Sequence[Any]) -> Callable[[list[Any]], 
     if target not in decompositions.PROVEN:
         return None
     try:
-        layouts = inference.infer(target, given)
+        found = inference.infer(target, given)
     except inference.Objection:
         return None
-    if not layouts or not all(isinstance(layout, Layout) for layout in layouts):
-        return None
-    if inference.refusal(op, arguments, layouts):
+    layouts = [layout for layout in found or () if isinstance(layout, Layout)]
+    if not layouts or layouts != found or inference.refusal(op, arguments, layouts):
         return None
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -147,12 +154,12 @@ def _unbaked(op: OpOverload, arguments: Sequence[Any]) -> Callable[[list[Any]], 
     return _bound(op, target, kernel)
 
 
-def _is_off_device(argument: torch.Argument, item: Any) -> bool:
+def _is_off_device(argument: torch.Argument, item: Argument) -> bool:
     """A 0-dim CPU tensor may be read beside xla tensors, but not written."""
     return isinstance(item, torch.Tensor) or (argument.is_write and isinstance(item, Number))
 
 
-def _check_operands(op: OpOverload, arguments: Sequence[Any]) -> None:
+def _check_operands(op: OpOverload, arguments: Arguments) -> None:
     for argument, value in zip(op._schema.arguments, arguments, strict=True):
         for item in leaves(value):
             if _is_off_device(argument, item):
@@ -172,7 +179,7 @@ def _check_operands(op: OpOverload, arguments: Sequence[Any]) -> None:
                 )
 
 
-def _mixes_devices(op: OpOverload, arguments: Sequence[Any]) -> bool:
+def _mixes_devices(op: OpOverload, arguments: Arguments) -> bool:
     """Each position of a `_foreach_` operator's lists may be on a device of its own."""
     pairs = zip(op._schema.arguments, arguments, strict=True)
     return schemas.is_foreach(op) and any(
@@ -180,8 +187,7 @@ def _mixes_devices(op: OpOverload, arguments: Sequence[Any]) -> bool:
     )
 
 
-def plan(op: OpOverload, arguments: Sequence[Any]) -> Call | Callable[[list[Any]], Any] | None:
-    """A call to record, a kernel to run in its place, or None for the CPU fallback."""
+def plan(op: OpOverload, arguments: Arguments) -> Plan:
     if kernel := _rewrite(op, arguments):
         return kernel
     if _mixes_devices(op, arguments):

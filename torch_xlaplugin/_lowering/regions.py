@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torch_xlaplugin._extension import _C  # noqa: F401 (defines the operator)
+from torch_xlaplugin._base.extension import _C  # noqa: F401 (defines the operator)
 from torch_xlaplugin._lowering.registry import decomposes, infers
 
 _OPERATOR = torch.ops.xlaplugin.region.default

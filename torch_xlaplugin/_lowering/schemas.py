@@ -1,6 +1,6 @@
 """Calls by schema, and how `out=`, in-place and `_foreach_` operators relate to plain ones."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -8,11 +8,12 @@ import torch
 from torch._ops import OpOverload
 
 from torch_xlaplugin._lowering.registry import aten
+from torch_xlaplugin._lowering.specs import Arguments
 
 OPTIONS = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format"})
 
 
-def invoke(function: Callable[..., Any], op: OpOverload, arguments: Sequence[Any]) -> Any:
+def invoke(function: Callable[..., Any], op: OpOverload, arguments: Arguments) -> Any:
     """Calls `function`, which has the signature of `op`, with arguments in schema order."""
     pairs = list(zip(op._schema.arguments, arguments, strict=True))
     return function(
@@ -21,7 +22,7 @@ def invoke(function: Callable[..., Any], op: OpOverload, arguments: Sequence[Any
     )
 
 
-def named(op: OpOverload, arguments: Sequence[Any]) -> dict[str, Any]:
+def named(op: OpOverload, arguments: Arguments) -> dict[str, Any]:
     return dict(zip((argument.name for argument in op._schema.arguments), arguments, strict=True))
 
 
@@ -76,7 +77,7 @@ def functional_of(op: OpOverload) -> OpOverload | None:
     return None
 
 
-def functional_arguments(op: OpOverload, arguments: Sequence[Any]) -> list[Any]:
+def functional_arguments(op: OpOverload, arguments: Arguments) -> list[Any]:
     """The arguments of `functional_of(op)`. The `out=` tensor supplies a missing dtype."""
     functional = functional_of(op)
     assert functional is not None

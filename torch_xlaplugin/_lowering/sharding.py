@@ -7,13 +7,14 @@ So values marked on meshes of different shapes meet in one program, and XLA rela
 import json
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from jax import Array, lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
-from torch_xlaplugin._extension import _C  # noqa: F401 (defines the operator)
+from torch_xlaplugin._base.extension import _C  # noqa: F401 (defines the operator)
+from torch_xlaplugin._lowering.call import Call
+from torch_xlaplugin._lowering.nodes import Node
 from torch_xlaplugin._lowering.registry import lowers
 
 CONSTRAIN = torch.ops.xlaplugin.constrain.default
@@ -52,9 +53,10 @@ def constrained(x: Array, spec: Spec, factors: Sequence[int]) -> Array:
     return lax.with_sharding_constraint(x, NamedSharding(mesh, partition_spec(spec)))
 
 
-def spec_of(call: Any) -> Spec:
-    """Of a recorded call of the operator."""
-    return normalized(json.loads(call.arguments[-1]))
+def spec_of(node: Node) -> Spec:
+    """Of a node of the operator."""
+    assert isinstance(node.call, Call)
+    return normalized(json.loads(node.call.arguments[-1]))
 
 
 @lowers(CONSTRAIN, probe=False)

@@ -79,6 +79,14 @@ class Number:
         return f"Number({self.index}, {fixed!r}, {self.dtype})"
 
 
+# An argument of a described call. Beside these three it may be anything that a schema allows, such
+# as an int, a dtype or None.
+Argument = Operand | Number | list["Argument"] | Any
+Arguments = Sequence[Argument]
+# What a call returns: None is an undefined tensor.
+Returned = Layout | list[Layout] | int | None
+
+
 def leaves(nested: Any) -> Iterator[Any]:
     if isinstance(nested, list | tuple):
         for item in nested:

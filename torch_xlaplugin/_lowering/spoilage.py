@@ -3,16 +3,14 @@
 import functools
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from torch_xlaplugin._lowering.collectives import COLLECTIVE
+from torch_xlaplugin._lowering.nodes import Node
 from torch_xlaplugin._lowering.storage import Restore
 
 
 class Spoilage:
-    """`nodes` and `outputs` are those of a `Graph`."""
-
-    def __init__(self, nodes: Sequence[Any], outputs: Sequence[int]) -> None:
+    def __init__(self, nodes: Sequence[Node], outputs: Sequence[int]) -> None:
         self._nodes, self._outputs = nodes, outputs
         self.checking = [index for index, node in enumerate(nodes) if node.call.checks]
         # A rank that kept its weights would silently fall behind the others.
@@ -38,9 +36,9 @@ class Spoilage:
         outputs = enumerate(self._outputs if self.checking else ())
         return frozenset(output for output, value in outputs if self._masks[value])
 
-    def is_worthwhile(self, restore: Any) -> bool:
+    def is_worthwhile(self, earlier: int, restore: Restore) -> bool:
         """An earlier value is of no use if each of the checks in question would spoil it too."""
-        earlier, every = restore.operands[0], (1 << restore.call.after) - 1
+        every = (1 << restore.after) - 1
         return self.keeps_state and (earlier < 0 or self._masks[earlier] & every != every)
 
     def stops_before(self, checks: int, failed_nodes: Iterable[int]) -> bool:
@@ -52,17 +50,15 @@ class Spoilage:
     ) -> Iterable[tuple[int, Exception]]:
         """The outputs that depend on a failed input or node, each with the earliest error."""
         errors = {~index: error for index, error in from_inputs.items()}
-        first = 0
         for index, node in enumerate(self._nodes):
             operands = node.operands
             if isinstance(node.call, Restore):
-                stays = self.stops_before(node.call.after, from_nodes) and self.is_worthwhile(node)
+                stops = self.stops_before(node.call.after, from_nodes)
+                stays = stops and self.is_worthwhile(operands[0], node.call)
                 operands = operands[:1] if stays else operands[1:]
             inherited = (errors[v] for v in operands if v in errors)
-            end = first + len(node.call.results)
             if (error := next(inherited, from_nodes.get(index))) is not None:
                 # A collective's last result is its token, which bad data leaves intact.
-                last = end - (node.call.name == COLLECTIVE.name())
-                errors |= dict.fromkeys(range(first, last), error)
-            first = end
+                spoiled = node.results[:-1] if node.call.name == COLLECTIVE.name() else node.results
+                errors |= dict.fromkeys(spoiled, error)
         return [(index, errors[v]) for index, v in enumerate(self._outputs) if v in errors]

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_xlaplugin._extension import _C
-from torch_xlaplugin._lowering.call import INT
+from torch_xlaplugin._base.extension import _C
+from torch_xlaplugin._lowering.call import INT, Scalars
+from torch_xlaplugin._lowering.checks import Check
 from torch_xlaplugin._lowering.specs import Layout
 
 _BLANK, _READ, _WRITE, _RESTORE = range(4)
@@ -60,7 +61,7 @@ class Access:
         self.operands = [self.base.spec, self.view.spec][: self.kind]
         self.results = [self.view.spec if self.kind != _WRITE else self.base.spec]
         self.scalars = [] if self.kind == _BLANK else [INT]
-        self.checks: list[Any] = []
+        self.checks: list[Check] = []
         self.random = False
         self.varying: list[int] = []
         # The dimensions along which the view moves through the storage, outermost first.
@@ -68,7 +69,7 @@ class Access:
         self._sizes = [self.view.shape[dim] for dim in self._dims]
         self._strides = [self.view.strides[dim] for dim in self._dims]
 
-    def emit(self, operands: Sequence[Any], scalars: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def emit(self, operands: Sequence[Array], scalars: Scalars) -> tuple[list[Array], list[Array]]:
         spec = self.view.spec
         if self.kind == _BLANK:
             return [lax.full(spec.shape, 0, spec.dtype)], []
@@ -104,7 +105,7 @@ class Access:
         ]
         return shape, corner, sizes
 
-    def _addresses(self, offset: Any) -> Array:
+    def _addresses(self, offset: Array | np.generic) -> Array:
         steps = (lax.broadcasted_iota(INT, self._sizes, i) * s for i, s in enumerate(self._strides))
         return sum(steps, jnp.asarray(offset))
 
@@ -117,7 +118,7 @@ class Access:
             reach += (size - 1) * stride
         return True
 
-    def _read(self, storage: Array, offset: Any) -> Array:
+    def _read(self, storage: Array, offset: Array | np.generic) -> Array:
         if self.is_block:
             shape, corner, sizes = self._block(storage.size, offset)
             value = lax.reshape(storage, shape)
@@ -136,7 +137,7 @@ class Access:
             return lax.reshape(value, self.view.shape)
         return lax.broadcast_in_dim(value, self.view.shape, sorted(self._dims))
 
-    def _write(self, storage: Array, value: Array, offset: Any) -> Array:
+    def _write(self, storage: Array, value: Array, offset: Array | np.generic) -> Array:
         limits = [n if s else 1 for n, s in zip(self.view.shape, self.view.strides, strict=True)]
         if limits != list(value.shape):
             value = lax.slice(value, [0] * value.ndim, limits)

@@ -1,13 +1,11 @@
 """The torch.compile backend: each graph of AOTAutograd becomes one node of the step."""
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.backends import registry, torchxla  # noqa: F401 (registers the name first)
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext
@@ -155,18 +153,9 @@ def openxla(module: fx.GraphModule, inputs: list[Any], **options: Any) -> Callab
     return aot_autograd(fw_compiler=_compile_forward, bw_compiler=_compile_backward)(module, inputs)
 
 
-def register() -> None:
-    # torch's own entry imports torch_xla, which need not be installed.
-    del registry._COMPILER_FNS["openxla"]
-    registry.register_backend(openxla)
-
-    # Inductor, the default backend, has no code generator for this device.
-    inductor = torch._TorchCompileInductorWrapper.__call__
-
-    @functools.wraps(inductor)
-    def by_device(self: Any, module: fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
-        if any(tensor.device.type == "xla" for tensor in _tensors(module.graph)):
-            return openxla(module, inputs)
-        return inductor(self, module, inputs, **options)
-
-    torch._TorchCompileInductorWrapper.__call__ = by_device  # type: ignore[assignment]
+def instead_of_inductor(
+    theirs: Callable[..., Any], self: Any, module: fx.GraphModule, inputs: list[Any], **options: Any
+) -> Any:
+    if any(tensor.device.type == "xla" for tensor in _tensors(module.graph)):
+        return openxla(module, inputs)
+    return theirs(self, module, inputs, **options)

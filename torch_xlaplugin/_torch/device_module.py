@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from torch_xlaplugin._executor import client, executor
-from torch_xlaplugin._extension import _C
-from torch_xlaplugin._torch import cuda_autocast
+from torch_xlaplugin._base.extension import _C
+from torch_xlaplugin._executor import executor
+from torch_xlaplugin._runtime import client
+from torch_xlaplugin._torch import autocast
 
 Stream = torch.Stream
 Event = torch.Event
@@ -42,7 +43,7 @@ def _lazy_init() -> None:
     if client.platform() != "CPU":
         _C.fuse_attention_dropout(True)
     if client.platform() == "CUDA":
-        cuda_autocast.register()
+        autocast.follows_cuda = True
 
 
 def _is_in_bad_fork() -> bool:

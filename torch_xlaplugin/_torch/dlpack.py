@@ -4,7 +4,7 @@ A consumer may write to what it is given, but a device buffer can be the value o
 and the next step may reuse it. So an export is always a copy.
 """
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import torch
 from torch.utils.dlpack import DLDeviceType
 
-from torch_xlaplugin._executor import client, executor, transfers
+from torch_xlaplugin._executor import executor
 from torch_xlaplugin._lowering.specs import JAX_DTYPES
+from torch_xlaplugin._runtime import client, transfers
 
 _HOST = (DLDeviceType.kDLCPU, 0)
 
@@ -57,28 +58,15 @@ def _export(
     return finished.__dlpack__(max_version=max_version, dl_device=dl_device)
 
 
-def register() -> None:
-    """torch's own methods would import torch_xla, and its `to_dlpack` would export a pointer."""
-    export, device, to_dlpack = (
-        torch.Tensor.__dlpack__,
-        torch.Tensor.__dlpack_device__,
-        torch.to_dlpack,
-    )
+def export(theirs: Callable[..., Any], tensor: torch.Tensor, **options: Any) -> Any:
+    return (_export if tensor.device.type == "xla" else theirs)(tensor, **options)
 
-    @functools.wraps(export)
-    def export_any(self: torch.Tensor, **options: Any) -> Any:
-        return (_export if self.device.type == "xla" else export)(self, **options)
 
-    @functools.wraps(device)
-    def device_of_any(self: torch.Tensor) -> Any:
-        return _device() if self.device.type == "xla" else device(self)
+def device_of(theirs: Callable[..., Any], tensor: torch.Tensor) -> Any:
+    return _device() if tensor.device.type == "xla" else theirs(tensor)
 
-    @functools.wraps(to_dlpack)
-    def any_to_dlpack(data: torch.Tensor, **options: Any) -> Any:
-        if isinstance(data, torch.Tensor) and data.device.type == "xla":
-            return _export(data.detach(), **options)
-        return to_dlpack(data, **options)
 
-    torch.Tensor.__dlpack__ = export_any  # type: ignore[method-assign]
-    torch.Tensor.__dlpack_device__ = device_of_any  # type: ignore[method-assign]
-    torch.to_dlpack = torch.utils.dlpack.to_dlpack = any_to_dlpack  # type: ignore[assignment]
+def to_capsule(theirs: Callable[..., Any], data: torch.Tensor, **options: Any) -> Any:
+    if isinstance(data, torch.Tensor) and data.device.type == "xla":
+        return _export(data.detach(), **options)
+    return theirs(data, **options)

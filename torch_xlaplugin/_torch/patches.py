@@ -1,77 +1,190 @@
-"""Changes to torch, which treats the name "xla" as torch_xla's storage-less device."""
+"""Every change that this package makes to torch, each with its reason.
+
+`private_names.py` lists what it uses of torch's internals. Its one change to Python's imports is
+the finder in `_compat/imports.py`, which concerns only its own modules.
+"""
 
 import functools
 import os
-import threading
+import pkgutil
 import warnings
 from collections.abc import Callable
-from typing import Any
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple
 
 import torch
-from torch.optim import swa_utils
+import torch.distributed as dist
+from torch._dynamo.backends import registry, torchxla  # noqa: F401 (registers the name first)
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
-from torch_xlaplugin._torch import dlpack
+from torch_xlaplugin._base import events
+from torch_xlaplugin._distributed import marks, process_group
+from torch_xlaplugin._distributed.sharded_tensor import XLAShardedTensor
+from torch_xlaplugin._torch import autocast, compile_backend, dlpack, serialization, storages
+from torch_xlaplugin._torch.optimizers import (
+    automatic_steps,
+    dtype_switches,
+    failed_steps,
+    first_step,
+    fused_adam,
+)
+
+Change = Callable[[Any], Any]  # From torch's value to ours.
 
 
-def _forget_xla(function: Callable[..., Any]) -> None:
-    """Takes "xla" out of the list of devices that `function` treats as having no storage.
+def _around(ours: Callable[..., Any]) -> Change:
+    """`ours` takes torch's function, and then the arguments of the call."""
+    return lambda theirs: functools.wraps(theirs)(lambda *args, **kw: ours(theirs, *args, **kw))
 
-    Editing the constant keeps the rest of torch's code, whatever its version.
-    """
+
+def _forget_xla(function: Any) -> Any:
+    """Takes "xla" out of the function's list of devices. The rest stays torch's own code."""
     code = function.__code__
     constants = tuple(
         tuple(name for name in value if name != "xla") if isinstance(value, tuple) else value
         for value in code.co_consts
     )
+    if constants == code.co_consts:
+        raise LookupError(f'{function.__name__} has no list of devices with "xla" in it')
     function.__code__ = code.replace(co_consts=constants)
+    return function
 
 
-def _default_to_bfloat16() -> None:
-    """Scripts for torch_xla count on `torch.autocast("xla")` needing no gradient scaler.
+class Patch(NamedTuple):
+    reason: str
+    changes: dict[str, Change]  # By the name of what is replaced.
 
-    torch keeps the default for each thread, and starts each with float16.
-    """
-    autocast: Any = torch.amp.autocast
-    initialize, thread = autocast.__init__, threading.local()
 
-    def set_once() -> None:
-        if not vars(thread) and not torch.is_autocast_enabled("xla"):
-            torch.set_autocast_dtype("xla", torch.bfloat16)
-            thread.has_default = True
+PATCHES = (
+    Patch(
+        'torch takes "xla" for a device without storage, and would copy each tensor by itself. '
+        "Views and tied weights would stop sharing memory.",
+        {"torch.Tensor.__deepcopy__": _forget_xla, "torch.Tensor._reduce_ex_internal": _forget_xla},
+    ),
+    Patch(
+        "The built-in property tests for torch_xla's dispatch key.",
+        {"torch.Tensor.is_xla": lambda _: property(lambda self: self.device.type == "xla")},
+    ),
+    Patch(
+        "The methods would import torch_xla, and the function would export a pointer to no data.",
+        {
+            "torch.Tensor.__dlpack__": _around(dlpack.export),
+            "torch.Tensor.__dlpack_device__": _around(dlpack.device_of),
+            "torch.utils.dlpack.to_dlpack": _around(dlpack.to_capsule),
+            "torch.to_dlpack": lambda _: torch.utils.dlpack.to_dlpack,
+        },
+    ),
+    Patch(
+        "It would write through that pointer.",
+        {"torch.UntypedStorage._byteswap": _around(storages.byteswap)},
+    ),
+    Patch(
+        'Scripts expect "xla" to default to bfloat16, and "cuda" to reach the device on a GPU.',
+        {
+            "torch.autocast.__init__": _around(autocast.initialize),
+            "torch.autocast.__enter__": _around(autocast.enter),
+            "torch.autocast.__exit__": _around(autocast.leave),
+        },
+    ),
+    Patch(
+        "Inductor, the default backend of torch.compile, has no code generator for the device.",
+        {
+            "torch._TorchCompileInductorWrapper.__call__": _around(
+                compile_backend.instead_of_inductor
+            )
+        },
+    ),
+    Patch(
+        "AOTAutograd watches a compiled function's first call with a mode that refuses subclasses.",
+        {
+            "torch._functorch._aot_autograd.runtime_wrappers.HANDLED_TYPES": lambda types: (
+                *types,
+                XLAShardedTensor,
+            )
+        },
+    ),
+    Patch(
+        "Adam's step is recorded as one node, and its counts on the device advance in one kernel.",
+        {
+            "torch.optim.adam._multi_tensor_adam": _around(fused_adam.default_step),
+            "torch.optim.adam._fused_adam": _around(fused_adam.fused_step),
+        },
+    ),
+    Patch(
+        "A scale that is uploaded, not computed, lets all steps share the first one's program.",
+        {"torch.amp.GradScaler._lazy_init_scale_growth_tracker": _around(first_step.start_scaler)},
+    ),
+    Patch(
+        "AveragedModel's `_foreach_` form raises for integer buffers, unlike the CPU's form.",
+        {
+            "torch.optim.swa_utils._get_foreach_kernels_supported_devices": _around(
+                lambda theirs: [name for name in theirs() if name != "xla"]
+            )
+        },
+    ),
+)
 
-    @functools.wraps(initialize)
-    def initialize_with_default(self: Any, *args: Any, **kwargs: Any) -> None:
+# What runs around the step of every optimizer, in this order.
+_Hook = Callable[[torch.optim.Optimizer], None]
+BEFORE_STEP: tuple[_Hook, ...] = (
+    lambda _: events.emit(events.Kind.OPTIMIZER, events.now()),  # Reports find the steps by it.
+    dtype_switches.before_step,  # Warns of XLA_USE_BF16, which libraries set late.
+    first_step.before_step,  # Makes the state early, which saves a compile.
+    marks.mark_state,  # Shards state that was loaded.
+)
+AFTER_STEP: tuple[_Hook, ...] = (
+    marks.mark_state,  # Shards state that the step made.
+    failed_steps.after_step,  # Takes the step counts back if the step turns out to fail.
+    automatic_steps.after_step,  # Ends the step for a loop that does not.
+)
+
+
+def _running(hooks: tuple[_Hook, ...]) -> Callable[..., None]:
+    def run(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
         if not torch.compiler.is_compiling():
-            set_once()
-        initialize(self, *args, **kwargs)
+            for hook in hooks:
+                hook(optimizer)
 
-    set_once()
-    autocast.__init__ = initialize_with_default
+    return run
 
 
-def _average_one_by_one() -> None:
-    """`AveragedModel`'s `_foreach_` form raises for integer buffers, unlike the CPU's form."""
-    module: Any = swa_utils
-    devices = module._get_foreach_kernels_supported_devices
-    module._get_foreach_kernels_supported_devices = lambda: [d for d in devices() if d != "xla"]
+def replace(name: str, change: Change) -> None:
+    """A patch that no longer fits torch stops the import: going on might give wrong values."""
+    path, _, attribute = name.rpartition(".")
+    try:
+        owner = pkgutil.resolve_name(path)
+        setattr(owner, attribute, change(getattr(owner, attribute)))
+    except (AttributeError, ImportError, LookupError) as error:
+        raise ImportError(
+            f"torch_xlaplugin has to change {name}, but torch {torch.__version__} differs: {error}"
+        ) from error
 
 
 def apply() -> None:
-    # Both would copy each tensor by itself, and views and tied weights would stop sharing memory.
-    _forget_xla(torch.Tensor.__deepcopy__)
-    _forget_xla(torch.Tensor._reduce_ex_internal)
+    for patch in PATCHES:
+        for name, change in patch.changes.items():
+            replace(name, change)
+    autocast.set_default_dtype()
 
-    dlpack.register()
-
-    # The built-in property tests for torch_xla's dispatch key.
-    torch.Tensor.is_xla = property(lambda self: self.device.type == "xla")  # type: ignore[attr-defined]
-
-    _default_to_bfloat16()
-    _average_one_by_one()
+    # Registered for good: a capture starts on another thread, which must not edit torch's hooks.
+    register_optimizer_step_pre_hook(_running(BEFORE_STEP))
+    register_optimizer_step_post_hook(_running(AFTER_STEP))
+    # torch's own entry imports torch_xla, which need not be installed.
+    del registry._COMPILER_FNS["openxla"]
+    registry.register_backend(compile_backend.openxla)
+    # For `xm.save`. It goes ahead of torch's own entry for PrivateUse1, which has priority 23.
+    torch.serialization.register_package(19, serialization.tag, lambda storage, location: None)
+    # A spawned DataLoader worker gets a copy, where torch would try to share the memory.
+    ForkingPickler.register(torch.UntypedStorage, storages.reduce)
+    group = process_group.ProcessGroupXla
+    dist.Backend.register_backend("xla", group, extended_api=True, devices=["xla", "cpu"])
+    dist.register_rendezvous_handler("xla", process_group.rendezvous)
 
     # transformers puts native kernels into the models that it loads. They cannot take xla tensors,
     # and `model.train()` would fail when it finds none for this device.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
-
     # DataLoader forks its workers. They leave the device alone, and get an error if they do not.
     warnings.filterwarnings("ignore", r"os\.fork\(\) was called.*JAX", RuntimeWarning)

@@ -3,23 +3,10 @@
 import torch
 from torch._ops import OpOverload
 
-from torch_xlaplugin import _bridge
-from torch_xlaplugin._distributed import marks, process_group
-from torch_xlaplugin._extension import _C
+from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._lowering.registry import has_kernel
 from torch_xlaplugin._lowering.schemas import base_name
-from torch_xlaplugin._torch import (
-    automatic_steps,
-    compile_backend,
-    device_module,
-    dtype_switches,
-    failed_steps,
-    first_step,
-    fused_adam,
-    patches,
-    serialization,
-    storages,
-)
+from torch_xlaplugin._torch import bridge, device_module, patches
 
 # Composite kernels that come down to allocation, views and copies. Left as they are, they record
 # at most a copy, and their indices are view offsets, which may change without a compile.
@@ -54,7 +41,7 @@ def _recorded_operators() -> list[str]:
     return [
         name.removeprefix("aten::")
         for name in names
-        if _is_recorded(_bridge.operator(*name.partition(".")[::2]))
+        if _is_recorded(bridge.operator(*name.partition(".")[::2]))
     ]
 
 
@@ -69,17 +56,6 @@ def register() -> None:
     torch._C._rename_privateuse1_backend("xla")
     if torch._C._dispatch_key_for_device("xla") != "PrivateUse1":
         raise ImportError(f"In torch {torch.__version__}, 'xla' cannot name a PrivateUse1 backend.")
-    _C.install(_bridge, _recorded_operators())
+    _C.install(bridge, _recorded_operators())
     torch._register_device_module("xla", device_module)
     patches.apply()
-    serialization.register()
-    storages.register()
-    compile_backend.register()
-    dtype_switches.register()
-    process_group.register()
-    # Optimizer hooks run in this order: state is made, then marked, and then the step ends.
-    first_step.register()
-    marks.register()
-    failed_steps.register()
-    automatic_steps.register()
-    fused_adam.register()

@@ -7,25 +7,20 @@ from typing import Any
 
 import torch
 
-from torch_xlaplugin import _files
+from torch_xlaplugin._base import files
 
 _as_cpu = ContextVar("as_cpu", default=False)
 
 
-def _tag(storage: Any) -> str | None:
+def tag(storage: Any) -> str | None:
     return "cpu" if _as_cpu.get() and storage.device.type == "xla" else None
-
-
-def register() -> None:
-    # Ahead of torch's own entry for PrivateUse1, which has priority 23.
-    torch.serialization.register_package(19, _tag, lambda storage, location: None)
 
 
 def save_as_cpu(data: Any, file: Any) -> None:
     token = _as_cpu.set(True)
     try:
         is_path = isinstance(file, str | os.PathLike)
-        with _files.replacing(file) if is_path else contextlib.nullcontext(file) as stream:
+        with files.replacing(file) if is_path else contextlib.nullcontext(file) as stream:
             torch.save(data, stream)
     finally:
         _as_cpu.reset(token)

@@ -2,32 +2,26 @@
 
 import multiprocessing.context
 import sys
-from multiprocessing.reduction import ForkingPickler
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch.multiprocessing import reductions
 
-from torch_xlaplugin._distributed import world
-from torch_xlaplugin._executor import client
+from torch_xlaplugin._runtime import client, world
 
 
 def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def _register_byteswap() -> None:
-    swap = torch.UntypedStorage._byteswap
-
-    def swap_any(self: torch.UntypedStorage, width: int) -> None:
-        if self.device.type != "xla":
-            return swap(self, width)
-        on_host = _bytes_of(self).cpu()
-        swap(on_host.untyped_storage(), width)
-        _bytes_of(self).copy_(on_host)
-
-    torch.UntypedStorage._byteswap = swap_any  # type: ignore[method-assign,assignment]
+def byteswap(theirs: Callable[..., None], storage: torch.UntypedStorage, width: int) -> None:
+    if storage.device.type != "xla":
+        return theirs(storage, width)
+    on_host = _bytes_of(storage).cpu()
+    theirs(on_host.untyped_storage(), width)
+    _bytes_of(storage).copy_(on_host)
 
 
 def _is_starting_a_loader_worker() -> bool:
@@ -42,14 +36,9 @@ def _rebuild(data: np.ndarray, device: str) -> torch.UntypedStorage:
     return torch.from_numpy(data).to(device).untyped_storage()
 
 
-def _reduce(storage: torch.UntypedStorage) -> Any:
+def reduce(storage: torch.UntypedStorage) -> Any:
     if storage.device.type != "xla" or not _is_starting_a_loader_worker():
         return reductions.reduce_storage(storage)
     # A worker cannot open its parent's TPU chip, nor take its place in a job.
     is_free = world.current().size == 1 and client.platform() != "TPU"
     return _rebuild, (_bytes_of(storage).cpu().numpy(), "xla" if is_free else "cpu")
-
-
-def register() -> None:
-    _register_byteswap()
-    ForkingPickler.register(torch.UntypedStorage, _reduce)

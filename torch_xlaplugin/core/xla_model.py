@@ -9,18 +9,11 @@ from typing import IO, Any
 
 import torch
 
-from torch_xlaplugin import _steps, runtime
-from torch_xlaplugin._debug.queries import get_memory_info, get_stablehlo
-from torch_xlaplugin._distributed import collectives as _ranks
-from torch_xlaplugin._distributed import world as _world
-from torch_xlaplugin._executor import client as _client
-from torch_xlaplugin._executor import executor as _executor
-from torch_xlaplugin._lowering.barrier import BARRIER as _BARRIER
-from torch_xlaplugin._rates import RateTracker
-from torch_xlaplugin._torch import device_module as _device_module
-from torch_xlaplugin._torch import moving as _moving
-from torch_xlaplugin._torch import serialization as _serialization
-from torch_xlaplugin.core._collectives import (
+from torch_xlaplugin import runtime
+from torch_xlaplugin._compat import devices as _devices
+from torch_xlaplugin._compat import moving as _moving
+from torch_xlaplugin._compat.checkpointing import optimization_barrier_
+from torch_xlaplugin._compat.collectives import (
     REDUCE_AND,
     REDUCE_MAX,
     REDUCE_MIN,
@@ -37,7 +30,18 @@ from torch_xlaplugin.core._collectives import (
     reduce_scatter,
     rendezvous,
 )
-from torch_xlaplugin.core._collectives import Groups as _Groups
+from torch_xlaplugin._compat.collectives import Groups as _Groups
+from torch_xlaplugin._compat.progress import RateTracker
+from torch_xlaplugin._debug import queries as _queries
+from torch_xlaplugin._debug.queries import get_stablehlo
+from torch_xlaplugin._distributed import collectives as _ranks
+from torch_xlaplugin._executor import executor as _executor
+from torch_xlaplugin._executor import steps as _steps
+from torch_xlaplugin._runtime import client as _client
+from torch_xlaplugin._runtime import world as _world
+from torch_xlaplugin._torch import device_module as _device_module
+from torch_xlaplugin._torch import serialization as _serialization
+from torch_xlaplugin._torch.optimizers.groups import parameters as _parameters
 
 __all__ = [
     "REDUCE_AND",
@@ -98,7 +102,7 @@ def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device
             f"Asked for a {devkind} device, but the platform is {runtime.device_type()}. "
             "Set PJRT_DEVICE to choose it."
         )
-    return _steps.device(n)
+    return _devices.device(n)
 
 
 def xla_device_hw(device: _Device) -> str:
@@ -124,7 +128,16 @@ def get_xla_supported_devices(
     """The names of the xla devices. With `devkind`, none unless the platform is that one."""
     if devkind and not _is_platform(devkind):
         return []
-    return [str(device) for device in _steps.devices()][:max_devices]
+    return [str(device) for device in _devices.devices()][:max_devices]
+
+
+def get_memory_info(device: _Device = None) -> dict[str, int]:
+    """The device's memory in use, its peak and its limit.
+
+    XLA keeps no account on the CPU. There, these are the tensors' bytes and the machine's memory.
+    """
+    _device_module.checked_index(device)
+    return _queries.memory_info()
 
 
 def is_xla_tensor(tensor: torch.Tensor) -> bool:
@@ -181,18 +194,6 @@ def unlazy(tensors: Sequence[torch.Tensor]) -> None:
     _executor.synchronize()
 
 
-@torch.compiler.disable
-def optimization_barrier_(tensors: Sequence[torch.Tensor]) -> None:
-    """Asks XLA to compute all of `tensors` before any later use of one. No value changes."""
-    if strays := [tensor.device for tensor in tensors if not is_xla_tensor(tensor)]:
-        raise TypeError(f"optimization_barrier_ takes xla tensors, but got one on {strays[0]}.")
-    if not (aliases := [tensor.data for tensor in tensors]):  # Autograd sees no write to these.
-        return
-    for tensor, value in zip(aliases, _BARRIER(aliases), strict=True):
-        if 0 not in tensor.stride():  # An expanded tensor cannot be written to.
-            tensor.copy_(value)
-
-
 def add_step_closure(
     closure: Callable[..., Any], args: Sequence[Any] = (), run_async: bool = False
 ) -> None:
@@ -201,8 +202,7 @@ def add_step_closure(
 
 
 def _fetch_gradients(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    parameters = (p for group in optimizer.param_groups for p in group["params"])
-    return [p.grad.data for p in parameters if p.grad is not None]
+    return [p.grad.data for p in _parameters(optimizer) if p.grad is not None]
 
 
 def reduce_gradients(
@@ -237,7 +237,7 @@ def get_rng_state(device: _Device = None) -> int:
 
 
 def set_rng_state(seed: int, device: _Device = None) -> None:
-    _steps.manual_seed(seed, device)
+    _devices.manual_seed(seed, device)
 
 
 def fork_rng(device: _Device = None, enabled: bool = True) -> contextlib.AbstractContextManager:

@@ -4,13 +4,14 @@ from typing import Any
 
 import torch
 
+from torch_xlaplugin._lowering.arrays import require_xla as _require_xla
+
 __all__ = ["from_dlpack", "to_dlpack"]
 
 
 def to_dlpack(xla_tensor: torch.Tensor) -> Any:
     """A capsule with a copy of the tensor, in the memory of the platform that it is on."""
-    if xla_tensor.device.type != "xla":
-        raise ValueError(f"Expected an xla tensor, but got one on {xla_tensor.device}")
+    _require_xla("to_dlpack", [xla_tensor], ValueError)
     return torch.to_dlpack(xla_tensor)
 
 

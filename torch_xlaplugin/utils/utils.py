@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch_xlaplugin import _settings
+from torch_xlaplugin._base import settings as _settings
 
 __all__ = ["SampleGenerator", "check_env_flag", "getenv_as"]
 
@@ -42,4 +42,4 @@ def getenv_as(name: str, type: Callable[[str], Any], defval: Any = None) -> Any:
 
 def check_env_flag(name: str, default: str = "") -> bool:
     """Whether the variable, or else `default`, says yes. Anything else counts as no."""
-    return os.environ.get(name, default).strip().lower() in ("1", "on", "true", "y", "yes")
+    return _settings.says_yes(name, default)

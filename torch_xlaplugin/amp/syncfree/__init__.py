@@ -4,7 +4,7 @@
 `found_inf` is not zero. Otherwise each equals its namesake in `torch.optim`.
 """
 
-from torch_xlaplugin.amp.syncfree._adam import Adam, AdamW
-from torch_xlaplugin.amp.syncfree._sgd import SGD
+from torch_xlaplugin._torch.optimizers.adam import Adam, AdamW
+from torch_xlaplugin._torch.optimizers.sgd import SGD
 
 __all__ = ["SGD", "Adam", "AdamW"]

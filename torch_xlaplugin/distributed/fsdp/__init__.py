@@ -25,5 +25,5 @@ class XlaFullyShardedDataParallel:
         raise NotImplementedError(
             "torch_xla has XlaFullyShardedDataParallel, but torch_xlaplugin does not. Use "
             "experimental.spmd_fully_sharded_data_parallel.SpmdFullyShardedDataParallel, which is "
-            "`xla_fsdp_v2` in transformers. See docs/migration.md."
+            "`xla_fsdp_v2` in transformers. See docs/guide/libraries.md."
         )

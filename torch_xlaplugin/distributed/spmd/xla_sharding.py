@@ -1,22 +1,15 @@
 """Marks that say how tensors are split over a mesh. XLA's partitioner does the rest."""
 
-from dataclasses import dataclass
-from typing import Any
-
-import torch
-
-from torch_xlaplugin._distributed import marks as _marks
-from torch_xlaplugin._distributed import shards as _shards
-from torch_xlaplugin._distributed import world as _world
-from torch_xlaplugin._lowering.sharding import Spec as _Spec
-from torch_xlaplugin.distributed.spmd._mesh import (
-    Mesh,
-    PartitionSpec,
-    get_1d_mesh,
-    get_global_mesh,
-    set_global_mesh,
+from torch_xlaplugin._distributed.mesh import Mesh, get_1d_mesh, get_global_mesh, set_global_mesh
+from torch_xlaplugin._distributed.mesh import PartitionSpec as PartitionSpec
+from torch_xlaplugin._distributed.sharded_tensor import XLAShard, XLAShardedTensor
+from torch_xlaplugin._distributed.spmd import (
+    ShardingSpec,
+    clear_sharding,
+    mark_sharding,
+    unwrap_sharded_tensor,
+    wrap_as_sharded_tensor,
 )
-from torch_xlaplugin.distributed.spmd.xla_sharded_tensor import XLAShard, XLAShardedTensor
 
 __all__ = [
     "Mesh",
@@ -33,88 +26,4 @@ __all__ = [
     "wrap_as_sharded_tensor",
 ]
 
-
-def unwrap_sharded_tensor(t: torch.Tensor) -> torch.Tensor:
-    return t.global_tensor if isinstance(t, XLAShardedTensor) else t
-
-
-def wrap_as_sharded_tensor(t: torch.Tensor) -> XLAShardedTensor:
-    return t if isinstance(t, XLAShardedTensor) else XLAShardedTensor(_on_device(t))
-
-
-def _on_device(t: Any) -> torch.Tensor:
-    if not isinstance(t, torch.Tensor) or t.device.type != "xla":
-        found = f"one on {t.device}" if torch.is_tensor(t) else type(t).__name__
-        raise TypeError(f"Only an xla tensor can be sharded, but got {found}. Use .to('xla').")
-    return unwrap_sharded_tensor(t)
-
-
-def _resolve(mesh: Mesh, partition_spec: PartitionSpec, shape: torch.Size | None = None) -> _Spec:
-    if not isinstance(mesh, Mesh):
-        raise TypeError(f"Sharding takes a Mesh, but got {type(mesh).__name__}.")
-    spec = mesh._spec(partition_spec)
-    if shape is not None and len(partition_spec) != len(shape):
-        raise ValueError(
-            f"The partition spec {partition_spec} has {len(partition_spec)} entries, but the "
-            f"tensor of shape {list(shape)} has {len(shape)} dimensions."
-        )
-    return spec
-
-
-@torch.compiler.disable
-def mark_sharding(t: torch.Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> XLAShardedTensor:
-    """Splits `t` over the mesh, in place and from now on. Its values stay as they are.
-
-    `partition_spec` has an entry for each dimension: an axis of the mesh by name or number, a tuple
-    of axes, or None to leave it whole. The gradient and optimizer state are split likewise.
-    """
-    tensor = _on_device(t)
-    spec = _resolve(mesh, partition_spec, tensor.shape)
-    mesh._activate()
-    _marks.mark(tensor, spec)
-    _marks.pass_to_gradient(tensor, spec)
-    marked = XLAShardedTensor(tensor)
-    marked.mesh_shape, marked.partition_spec = mesh.mesh_shape, tuple(partition_spec)
-    marked._marked_with = spec
-    return marked
-
-
 mark_sharding_with_gradients = mark_sharding
-
-
-@torch.compiler.disable
-def clear_sharding(t: torch.Tensor) -> torch.Tensor:
-    """Takes the mark off, and gives every device the whole tensor."""
-    tensor = _on_device(t)
-    _marks.clear(tensor)
-    return tensor
-
-
-@dataclass
-class ShardingSpec:
-    """A mesh and a partition spec, for the batches of a loader.
-
-    With `minibatch`, each process loads only its own part of the first dimension.
-    """
-
-    mesh: Mesh
-    partition_spec: PartitionSpec
-    minibatch: bool = False
-
-    def __post_init__(self) -> None:
-        _resolve(self.mesh, self.partition_spec)
-
-    def can_apply(self, t: torch.Tensor) -> bool:
-        return t.ndim == len(self.partition_spec)
-
-    def apply(self, t: torch.Tensor) -> None:
-        mark_sharding(t, self.mesh, self.partition_spec)
-
-    def _send(self, host: torch.Tensor) -> torch.Tensor:
-        spec = _resolve(self.mesh, self.partition_spec, host.shape)
-        self.mesh._activate()
-        if self.minibatch and _world.current().size > 1:
-            return _shards.from_local_rows(host, spec)
-        tensor = host.to("xla")
-        self.apply(tensor)
-        return tensor

@@ -1,0 +1,143 @@
+import errno
+import os
+import stat
+from concurrent.futures import Future, ThreadPoolExecutor
+from threading import Timer
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import XLA, run_python, samples
+
+from torch_xlaplugin import runtime
+from torch_xlaplugin._base.extension import _C
+from torch_xlaplugin._executor import compiler, disk_cache, partitioning, programs
+from torch_xlaplugin._lowering.graph import Graph
+from torch_xlaplugin.debug import metrics
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk_cache, "_moved_to", None)
+    monkeypatch.setattr(disk_cache, "_readonly", False)
+    runtime.initialize_cache(tmp_path / "my cache")
+    return tmp_path / "my cache"
+
+
+def is_compiled(size=3):
+    """Runs a step that the memory has forgotten, and says whether XLA had to compile it."""
+    programs._programs.clear()
+    before = samples("CompileTime")
+    assert (torch.ones(size).to(XLA) * 5).tolist() == [5] * size
+    return samples("CompileTime") > before
+
+
+def test_a_later_process_compiles_nothing_after_two_at_once(tmp_path):
+    program = """
+        import torch, torch_xlaplugin
+        from torch_xlaplugin.debug import metrics
+        torch.manual_seed(0)
+        net = torch.nn.Conv2d(2, 3, 3).to("xla")
+        optimizer = torch.optim.AdamW(net.parameters())
+        for _ in range(3):
+            net(torch.ones(2, 2, 6, 6, device="xla")).sum().backward()
+            optimizer.step()
+            torch_xlaplugin.sync()
+        print(net.bias.sum().item(), metrics.counter_value("PersistentCacheMiss"))
+    """
+
+    def run(seed):
+        variables = {"XLA_PERSISTENT_CACHE_PATH": str(tmp_path), "PYTHONHASHSEED": str(seed)}
+        return run_python(program, **variables).stdout.split()
+
+    with ThreadPoolExecutor() as pool:
+        first, second = pool.map(run, (1, 2))
+    assert first[0] == second[0]
+    assert run(3) == [first[0], "None"]
+
+
+def test_hits_and_misses_are_counted_and_entries_are_private(folder):
+    assert [is_compiled(), is_compiled()] == [True, False]
+    assert [metrics.counter_value(f"PersistentCache{kind}") for kind in ("Hit", "Miss")] == [1, 1]
+    assert [stat.S_IMODE(p.stat().st_mode) for p in (folder, *folder.iterdir())] == [0o700, 0o600]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda entry: entry.write_bytes(entry.read_bytes()[:-9]),
+        lambda entry: entry.write_bytes(b""),
+        lambda entry: entry.chmod(0o666),
+    ],
+    ids=["truncated", "empty", "writable by others"],
+)
+def test_a_bad_entry_costs_one_compile(folder, damage):
+    is_compiled()
+    damage(*folder.iterdir())
+    assert [is_compiled(), is_compiled()] == [True, False]
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_failed_write_costs_a_compile_and_leaves_nothing(folder, monkeypatch, code):
+    def refuse(*paths):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "replace", refuse)
+    assert [is_compiled(), is_compiled()] == [True, True]
+    assert list(folder.iterdir()) == []
+
+
+def test_a_readonly_cache_is_read_and_not_written(folder):
+    is_compiled(3)
+    runtime.initialize_cache(str(folder), readonly=True)
+    assert [is_compiled(3), is_compiled(4), is_compiled(4)] == [False, True, True]
+
+
+def test_other_flags_miss(folder, monkeypatch):
+    is_compiled()
+    monkeypatch.setitem(compiler._OPTIONS, "xla_allow_excess_precision", True)
+    assert is_compiled()
+
+
+def test_the_size_is_capped_and_other_files_are_left_alone(folder, monkeypatch):
+    monkeypatch.setattr(disk_cache, "MAX_BYTES", 3500)
+    folder.mkdir()
+    (folder / "notes.txt").write_text("x" * 5000)
+    for age, key in enumerate("abcde"):
+        disk_cache.store(key, bytes(1000))
+        os.utime(folder / f"{key}.xla-program", (age, age))
+    assert sorted(path.stem for path in folder.iterdir()) == ["c", "d", "e", "notes"]
+
+
+def test_a_file_is_no_cache_folder(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(NotADirectoryError, match="is a file"):
+        runtime.initialize_cache(tmp_path / "file")
+
+
+def test_the_memory_holds_a_bounded_number_of_programs(monkeypatch):
+    monkeypatch.setattr(programs, "MAX_PROGRAMS", 2)
+    programs._programs.clear()
+    for size in range(1, 5):
+        assert (torch.ones(size).to(XLA) * 2).sum().item() == 2 * size
+    assert len(programs._programs) == 2
+
+
+def test_the_users_xla_flags_win(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_allow_excess_precision=true")
+    target = partitioning.choose(Graph(_C.pending()), None)
+    assert "xla_allow_excess_precision" not in compiler.options(target)
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_a_long_compile_is_announced_on_a_terminal(monkeypatch, capsys, terminal):
+    monkeypatch.setattr(compiler, "QUIET_SECONDS", 0)
+    compiled = Future()
+
+    def is_terminal():
+        Timer(0, compiled.set_result, ["done"]).start()
+        return terminal
+
+    monkeypatch.setattr("sys.stderr.isatty", is_terminal)
+    assert compiler.finish(compiled, SimpleNamespace(nodes=range(1200))) == "done"
+    assert ("compiling a step of 1,200 operators" in capsys.readouterr().err) == terminal

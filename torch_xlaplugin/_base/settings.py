@@ -1,0 +1,29 @@
+"""Environment variables, read as people type them."""
+
+import os
+
+_TRUE = ("1", "true", "y", "yes", "on")
+_FALSE = ("", "0", "false", "n", "no", "off")
+
+
+def text(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def says_yes(name: str, default: str = "") -> bool:
+    """For a switch that is not ours to refuse: whatever is not yes is no."""
+    return os.environ.get(name, default).strip().lower() in _TRUE
+
+
+def flag(name: str) -> bool:
+    if text(name).lower() not in _TRUE + _FALSE:
+        raise ValueError(f"{name}={text(name)!r} is not a switch: set it to 1 or 0.")
+    return says_yes(name)
+
+
+def number(name: str, least: int) -> int | None:
+    if not (value := text(name)):
+        return None
+    if not value.isdecimal() or int(value) < least:
+        raise ValueError(f"{name}={value!r} is not a whole number of at least {least}.")
+    return int(value)

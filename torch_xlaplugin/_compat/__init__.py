@@ -1,0 +1,1 @@
+"""What exists only for torch_xla's scripts, and for other libraries."""

@@ -1,0 +1,50 @@
+"""Activation checkpointing with an optimization barrier."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch.utils._pytree import tree_leaves
+
+from torch_xlaplugin._lowering.arrays import require_xla
+from torch_xlaplugin._lowering.barrier import BARRIER
+
+
+@torch.compiler.disable
+def optimization_barrier_(tensors: Sequence[torch.Tensor]) -> None:
+    """Asks XLA to compute all of `tensors` before any later use of one. No value changes."""
+    require_xla("optimization_barrier_", tensors)
+    if not (aliases := [tensor.data for tensor in tensors]):  # Autograd sees no write to these.
+        return
+    for tensor, value in zip(aliases, BARRIER(aliases), strict=True):
+        if 0 not in tensor.stride():  # An expanded tensor cannot be written to.
+            tensor.copy_(value)
+
+
+def _on_device(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if getattr(leaf, "is_xla", False)]
+
+
+def checkpoint(
+    function: Callable[..., Any], *args: Any, use_reentrant: bool = False, **kwargs: Any
+) -> Any:
+    """torch's `checkpoint`, with a barrier between the inputs and their second use.
+
+    Without one, XLA sees that the recomputation equals the forward pass, and keeps its activations.
+    On the CPU platform it does so even with one.
+    """
+    result = torch.utils.checkpoint.checkpoint(
+        function, *args, use_reentrant=use_reentrant, **kwargs
+    )
+    inputs = _on_device((args, kwargs))
+
+    def before_backward(gradient: torch.Tensor) -> None:
+        # The gradient passes it too, so that the recomputation does not start any sooner.
+        optimization_barrier_(_on_device([gradient, *inputs]))
+        inputs.clear()  # The hook lives as long as the loss does.
+
+    for output in _on_device(result):
+        if output.grad_fn and not any(output is tensor for tensor in inputs):
+            output.register_hook(before_backward)
+    return result

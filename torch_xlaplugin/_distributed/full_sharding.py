@@ -1,0 +1,126 @@
+"""Fully sharded data parallelism, as marks on a model."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from torch_xlaplugin._distributed import marks
+from torch_xlaplugin._distributed.mesh import Mesh, get_global_mesh
+from torch_xlaplugin._distributed.spmd import mark_sharding
+
+_AXIS = "fsdp"
+
+
+def _dimension_to_split(shape: torch.Size, parts: int) -> int:
+    """The first that needs the least padding."""
+    return min(range(len(shape)), key=lambda dim: (-shape[dim] % parts) / max(shape[dim], 1))
+
+
+class SpmdFullyShardedDataParallel(nn.Module):
+    """Splits every parameter of `module` over the mesh's axis "fsdp", and outputs by batch.
+
+    XLA gathers each weight where it is used, and scatters its gradient. The wrapper shares the
+    module's tables of parameters and submodules, so their names and the state dict do not change.
+
+    `shard_output(output, mesh)` marks an output in place of the default. Submodules that
+    `auto_wrap_policy` picks are wrapped too, by `auto_wrapper_callable` if it is given.
+    """
+
+    module: nn.Module
+
+    def __init__(
+        self,
+        module: nn.Module,
+        mesh: Mesh | None = None,
+        shard_output: Callable[[Any, Mesh], None] | None = None,
+        auto_wrap_policy: Callable[[nn.Module, bool, int], bool] | None = None,
+        auto_wrapper_callable: Callable[..., nn.Module] | None = None,
+        extra_data_axis: str | None = None,
+    ) -> None:
+        if not (mesh := mesh or get_global_mesh()):
+            raise ValueError("Full sharding needs a mesh. Pass one, or call set_global_mesh.")
+        for axis in (_AXIS, extra_data_axis or _AXIS):
+            if axis not in mesh.shape():
+                raise ValueError(f"The mesh needs an axis {axis!r}, but has {dict(mesh.shape())}.")
+        mesh._activate()
+        super().__init__()
+        self._mesh = mesh
+        self._shard_output = shard_output
+        self._batch_axes = (extra_data_axis, _AXIS) if extra_data_axis else (_AXIS,)
+        object.__setattr__(self, "module", module)
+        for table in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
+            object.__setattr__(self, table, getattr(module, table))
+        self.training = module.training
+
+        if auto_wrap_policy:
+            options: Any = {
+                "mesh": mesh,
+                "shard_output": shard_output,
+                "extra_data_axis": extra_data_axis,
+            }
+            wrap = auto_wrapper_callable or SpmdFullyShardedDataParallel
+            _wrap_children(module, auto_wrap_policy, lambda child: wrap(child, **options))
+        for parameter in module.to("xla").parameters():
+            is_marked = marks.marked_spec(parameter) is not None
+            if parameter.ndim and not is_marked:
+                dim = _dimension_to_split(parameter.shape, mesh.shape()[_AXIS])
+                spec = [_AXIS if d == dim else None for d in range(parameter.ndim)]
+                mark_sharding(parameter, mesh, spec)
+
+    def _by_batch(self, tensor: torch.Tensor) -> None:
+        if tensor.ndim and tensor.device.type == "xla" and not isinstance(tensor, nn.Parameter):
+            spec = (self._batch_axes, *itertools.repeat(None, tensor.ndim - 1))
+            mark_sharding(tensor, self._mesh, spec)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        output = self.module(*args, **kwargs)
+        if self._shard_output:
+            self._shard_output(output, self._mesh)
+        else:
+            for leaf in tree_leaves(output):
+                if isinstance(leaf, torch.Tensor):
+                    self._by_batch(leaf)
+        return output
+
+    def train(self, mode: bool = True) -> "SpmdFullyShardedDataParallel":
+        self.training = mode
+        self.module.train(mode)
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.module._load_from_state_dict(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if "module" not in self.__dict__:
+            raise AttributeError(name)  # While it is being unpickled.
+        return getattr(self.module, name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.module[key]  # type: ignore[index]
+
+
+def _wrap_children(
+    module: nn.Module,
+    policy: Callable[[nn.Module, bool, int], bool],
+    wrap: Callable[[nn.Module], nn.Module],
+) -> int:
+    """Works from the leaves up, and gives the number of elements that are now inside wrappers."""
+    wrapped = 0
+    for name, child in list(module.named_children()):
+        size = sum(parameter.numel() for parameter in child.parameters())
+        if isinstance(child, SpmdFullyShardedDataParallel):
+            wrapped += size
+        elif policy(child, True, size):
+            inside = _wrap_children(child, policy, wrap)
+            if policy(child, False, size - inside):
+                setattr(module, name, wrap(child))
+                inside = size
+            wrapped += inside
+    return wrapped

@@ -1,0 +1,121 @@
+"""Planners with which `torch.distributed.checkpoint` writes and reads a process's own shards.
+
+The files are torch's, so a checkpoint loads on any mesh, and on the CPU with torch's own planner.
+"""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import DefaultLoadPlanner, DefaultSavePlanner, metadata, planner
+from torch.distributed.checkpoint.state_dict import _init_optim_state
+
+from torch_xlaplugin._distributed import marks, shards
+from torch_xlaplugin._executor import executor
+from torch_xlaplugin._lowering.sharding import Spec
+from torch_xlaplugin._runtime import placements
+
+
+class _Chunks(torch.Tensor):
+    """Stands for an xla tensor in a planner, through the methods that torch looks for."""
+
+    tensor: torch.Tensor
+    spec: Spec | None
+    places: dict[tuple[int, ...], shards.Place]  # By corner.
+    parts: dict[tuple[int, ...], Any]
+
+    def __new__(cls, tensor: torch.Tensor) -> "_Chunks":
+        self = torch.empty_like(tensor, device="meta").as_subclass(cls)
+        self.tensor, self.spec = tensor.detach(), marks.spec_of(tensor)
+        places = shards.local_places(tensor.shape, self.spec or ())
+        filled = (place for place in places if all(shards.extent(place.window)))
+        self.places = {shards.corner(place.window): place for place in filled}
+        return self
+
+    def __create_chunk_list__(self) -> list[metadata.ChunkStorageMetadata]:
+        return [
+            metadata.ChunkStorageMetadata(torch.Size(corner), torch.Size(shards.extent(p.window)))
+            for corner, p in self.places.items()
+        ]
+
+    def __create_write_items__(self, fqn: str, _: Any) -> list[planner.WriteItem]:
+        properties = metadata.TensorProperties(self.dtype)
+        return [
+            planner.WriteItem(
+                metadata.MetadataIndex(fqn, chunk.offsets),
+                planner.WriteItemType.SHARD,
+                tensor_data=planner.TensorWriteData(chunk, properties, self.shape),
+            )
+            for chunk in self.__create_chunk_list__()
+        ]
+
+
+class _Saved(_Chunks):
+    def __init__(self, tensor: torch.Tensor) -> None:
+        # Now, since every process takes part in computing a tensor, and only some write it.
+        buffers = shards.buffers(tensor, self.spec or ())
+        self.parts = {corner: buffers[place.device] for corner, place in self.places.items()}
+
+    def __get_tensor_shard__(self, index: Any) -> torch.Tensor:
+        corner = tuple(index.offset)
+        unpadded = tuple(map(slice, shards.extent(self.places[corner].window)))
+        return shards.to_host(self.parts[corner])[unpadded].contiguous()
+
+
+class _Loaded(_Chunks):
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.parts = {}
+
+    def __get_tensor_shard__(self, index: Any) -> torch.Tensor:
+        if (corner := tuple(index.offset)) not in self.parts:
+            extent = shards.extent(self.places[corner].window)
+            self.parts[corner] = torch.empty(extent, dtype=self.dtype, device="cpu")
+        return self.parts[corner]
+
+    def commit(self) -> None:
+        parts, self.parts = self.parts, {}
+        if self.spec:
+            shards.write(self.tensor, self.spec, lambda window: parts[shards.corner(window)])
+        else:
+            self.tensor.copy_(*parts.values())
+
+
+def _standing_in(kind: type[_Chunks], state_dict: dict[str, Any]) -> dict[str, Any]:
+    if not placements.is_spmd():
+        return state_dict
+    executor.run_pending()
+    return {
+        name: kind(value) if getattr(value, "is_xla", False) and value.numel() else value
+        for name, value in state_dict.items()
+    }
+
+
+class SPMDSavePlanner(DefaultSavePlanner):
+    def set_up_planner(
+        self, state_dict: dict[str, Any], storage_meta: Any = None, is_coordinator: bool = False
+    ) -> None:
+        super().set_up_planner(state_dict, storage_meta, is_coordinator)
+        self.state_dict = _standing_in(_Saved, self.state_dict)
+
+
+class SPMDLoadPlanner(DefaultLoadPlanner):
+    def set_up_planner(self, *args: Any, **kwargs: Any) -> None:
+        super().set_up_planner(*args, **kwargs)
+        self.state_dict = _standing_in(_Loaded, self.state_dict)
+
+    def finish_plan(self, new_plan: planner.LoadPlan) -> planner.LoadPlan:
+        self._unread = Counter(item.dest_index.fqn for item in new_plan.items)
+        return super().finish_plan(new_plan)
+
+    def commit_tensor(self, read_item: planner.ReadItem, tensor: torch.Tensor) -> None:
+        name = read_item.dest_index.fqn
+        self._unread[name] -= 1
+        if isinstance(target := self.state_dict[name], _Loaded) and not self._unread[name]:
+            target.commit()
+
+
+def prime_optimizer(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """Gives a new optimizer its state, sharded, for a checkpoint to be loaded into."""
+    _init_optim_state(optimizer)
+    executor.run_pending()
+    return optimizer

@@ -1,0 +1,97 @@
+"""Marks that say how tensors are split over a mesh. XLA's partitioner does the rest."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torch_xlaplugin._distributed import marks, shards
+from torch_xlaplugin._distributed.mesh import (
+    Mesh,
+    PartitionSpec,
+)
+from torch_xlaplugin._distributed.sharded_tensor import XLAShardedTensor
+from torch_xlaplugin._lowering.arrays import require_xla
+from torch_xlaplugin._lowering.sharding import Spec
+from torch_xlaplugin._runtime import world
+
+
+def unwrap_sharded_tensor(t: torch.Tensor) -> torch.Tensor:
+    return t.global_tensor if isinstance(t, XLAShardedTensor) else t
+
+
+def wrap_as_sharded_tensor(t: torch.Tensor) -> XLAShardedTensor:
+    return t if isinstance(t, XLAShardedTensor) else XLAShardedTensor(_on_device(t))
+
+
+def _on_device(t: Any) -> torch.Tensor:
+    require_xla("Sharding", [t])
+    return unwrap_sharded_tensor(t)
+
+
+def _resolve(mesh: Mesh, partition_spec: PartitionSpec, shape: torch.Size | None = None) -> Spec:
+    if not isinstance(mesh, Mesh):
+        raise TypeError(f"Sharding takes a Mesh, but got {type(mesh).__name__}.")
+    spec = mesh._spec(partition_spec)
+    if shape is not None and len(partition_spec) != len(shape):
+        raise ValueError(
+            f"The partition spec {partition_spec} has {len(partition_spec)} entries, but the "
+            f"tensor of shape {list(shape)} has {len(shape)} dimensions."
+        )
+    return spec
+
+
+@torch.compiler.disable
+def mark_sharding(t: torch.Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> XLAShardedTensor:
+    """Splits `t` over the mesh, in place and from now on. Its values stay as they are.
+
+    `partition_spec` has an entry for each dimension: an axis of the mesh by name or number, a tuple
+    of axes, or None to leave it whole. The gradient and optimizer state are split likewise.
+    """
+    tensor = _on_device(t)
+    spec = _resolve(mesh, partition_spec, tensor.shape)
+    mesh._activate()
+    marks.mark(tensor, spec)
+    marks.pass_to_gradient(tensor, spec)
+    marked = XLAShardedTensor(tensor)
+    marked.mesh_shape, marked.partition_spec = mesh.mesh_shape, tuple(partition_spec)
+    marked._marked_with = spec
+    return marked
+
+
+@torch.compiler.disable
+def clear_sharding(t: torch.Tensor) -> torch.Tensor:
+    """Takes the mark off, and gives every device the whole tensor."""
+    tensor = _on_device(t)
+    marks.clear(tensor)
+    return tensor
+
+
+@dataclass
+class ShardingSpec:
+    """A mesh and a partition spec, for the batches of a loader.
+
+    With `minibatch`, each process loads only its own part of the first dimension.
+    """
+
+    mesh: Mesh
+    partition_spec: PartitionSpec
+    minibatch: bool = False
+
+    def __post_init__(self) -> None:
+        _resolve(self.mesh, self.partition_spec)
+
+    def can_apply(self, t: torch.Tensor) -> bool:
+        return t.ndim == len(self.partition_spec)
+
+    def apply(self, t: torch.Tensor) -> None:
+        mark_sharding(t, self.mesh, self.partition_spec)
+
+    def _send(self, host: torch.Tensor) -> torch.Tensor:
+        spec = _resolve(self.mesh, self.partition_spec, host.shape)
+        self.mesh._activate()
+        if self.minibatch and world.current().size > 1:
+            return shards.from_local_rows(host, spec)
+        tensor = host.to("xla")
+        self.apply(tensor)
+        return tensor

@@ -1,0 +1,1 @@
+"""The PJRT client, the processes of a job, and where arrays lie."""

@@ -1,0 +1,11 @@
+"""Errors of transfers, compiles and runs, as torch's own exception types."""
+
+import torch
+
+
+def translated(error: Exception) -> Exception:
+    """Has no traceback, whose frames would keep a whole step's buffers alive."""
+    text = str(error)
+    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "Out of memory" in text:
+        return torch.OutOfMemoryError(f"The xla device is out of memory. {text}")
+    return RuntimeError(f"XLA could not compile or run the step: {type(error).__name__}: {text}")

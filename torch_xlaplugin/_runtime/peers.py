@@ -1,0 +1,208 @@
+"""The other processes of the job: joining them, exchanging bytes, and noticing that one has gone.
+
+All of it goes through torch's key-value store. XLA's own runtime carries the tensors.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import socket
+import sys
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import NoReturn
+
+import jax
+import torch.distributed as dist
+
+from torch_xlaplugin._base import settings
+from torch_xlaplugin._runtime import chips, world
+
+Group = tuple[int, ...]
+
+LOOPBACK = "127.0.0.1"
+TIMEOUT = timedelta(minutes=30)
+
+_HEARTBEAT_SECONDS = 30
+_POLL_SECONDS = 0.25
+
+# How often this process has begun something that all the members of a group must take part in.
+begun: Counter[Group] = Counter()
+
+# Under SPMD, the latest things that all the processes must do in one order, by their numbers.
+_in_step: deque[tuple[int, str]] = deque(maxlen=16)
+
+_rounds: Counter[Group] = Counter()
+_watcher: threading.Thread | None = None
+_owner: int | None = None
+_has_joined = False
+_dismissed = threading.Event()
+
+
+def everyone() -> Group:
+    return tuple(range(world.current().size))
+
+
+def is_connected() -> bool:
+    return _owner == os.getpid()
+
+
+def abort(message: str = "") -> NoReturn:
+    """Ends the process at once. An orderly exit would wait for peers that wait for this one."""
+    try:
+        sys.stdout.flush()
+        sys.stderr.write(message and f"torch_xlaplugin: {message}\n")
+        sys.stderr.flush()
+    finally:
+        os._exit(1)
+
+
+def keep_step(what: str) -> None:
+    """Notes what this process of an SPMD job does next, for the others to compare with theirs."""
+    _in_step.append((_in_step[-1][0] + 1 if _in_step else 0, what))
+
+
+def _compare_steps(store: dist.Store, me: world.World) -> None:
+    """Neighbours compare. A process that is out of step waits for the others, so it has time to."""
+    mine = dict(_in_step.copy())
+    store.set(f"in_step/{me.rank}", json.dumps(list(mine.items())))
+    other = (me.rank + 1) % me.size
+    if not store.check([f"in_step/{other}"]):
+        return
+    for number, theirs in json.loads(store.get(f"in_step/{other}")):
+        if mine.get(number, theirs) != theirs:
+            abort(
+                f"process {me.rank} {mine[number]}, but process {other} {theirs}. The processes of "
+                "an SPMD job must do the same work, and read a tensor that is pending or sharded "
+                "together: not under `if rank == 0`."
+            )
+
+
+def _watch(store: dist.Store, me: world.World) -> None:
+    """Returns when all have left. A peer that is killed is the launcher's to notice, or XLA's."""
+    left: dict[int, dict[Group, int]] = {}
+    try:
+        while len(left) < me.size and not _dismissed.is_set():
+            for position in range(len(left), store.add("left", 0)):
+                rank, counts = json.loads(store.get(f"left/{position + 1}"))
+                left[rank] = {tuple(group): count for group, count in counts}
+            for rank, counts in left.items():
+                if any(rank in g and n > counts.get(g, 0) for g, n in begun.copy().items()):
+                    abort(f"rank {me.rank} waits for rank {rank}, which has already finished.")
+            if _in_step:
+                _compare_steps(store, me)
+            time.sleep(_POLL_SECONDS if len(left) < me.size else 0)
+    except dist.DistError:
+        abort(f"rank {me.rank} has lost the process that started or leads its job.")
+
+
+@functools.cache
+def store() -> dist.Store:
+    global _watcher, _owner
+    me = world.fix()
+    if me.size == 1:
+        return dist.HashStore()
+    # torchrun keeps one store through all the restarts of a job.
+    prefix = f"torch_xlaplugin/{settings.text('TORCHELASTIC_RESTART_COUNT')}"
+    shared = dist.PrefixStore(prefix, next(dist.rendezvous("env://", timeout=TIMEOUT))[0])
+    if shared.add(f"claims/{me.rank}", 1) > 1:
+        raise RuntimeError(
+            f"Another process is already rank {me.rank} of this job. A process that inherits RANK "
+            "and WORLD_SIZE must keep off the xla device, or be started without them."
+        )
+    # A connection of its own, since a wait blocks the one that it is made on.
+    own = shared.clone()  # type: ignore[attr-defined]
+    _watcher = threading.Thread(target=_watch, args=(own, me), name="xla-peers", daemon=True)
+    _watcher.start()
+    _owner = os.getpid()
+    return shared
+
+
+def exchange(payload: bytes, group: Group) -> list[bytes]:
+    """The payload of each member, once all have given theirs."""
+    if len(group) == 1:
+        return [payload]
+    shared, rank = store(), world.current().rank
+    begun[group] += 1
+    _rounds[group] += 1
+
+    def key(member: int, age: int = 0) -> str:
+        return f"{group}/{_rounds[group] - age}/{member}"
+
+    # The store refuses a value of more than 8 MiB.
+    size = 1 << 22
+    parts = [payload[start : start + size] for start in range(0, len(payload) + 1, size)]
+    for index, part in enumerate(parts):
+        shared.set(f"{key(rank)}/{index}", part)  # type: ignore[arg-type]
+    shared.set(key(rank), str(len(parts)))
+
+    def keys_of(member: int, age: int = 0) -> Sequence[str]:
+        return [f"{key(member, age)}/{n}" for n in range(int(shared.get(key(member, age))))]
+
+    payloads = [b"".join(map(shared.get, keys_of(member))) for member in group]
+    # Whoever has reached this round has read all of the last one.
+    if _rounds[group] > 1:
+        for stale in (*keys_of(rank, age=1), key(rank, age=1)):
+            shared.delete_key(stale)
+    return payloads
+
+
+def all_agree(description: str) -> bool:
+    """Whether all the processes of an SPMD job are about to do the same."""
+    keep_step("reads a tensor or starts a new program")
+    return len(set(exchange(description.encode(), everyone()))) == 1
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]
+
+
+def join(takes_many: bool) -> bool:
+    """Makes the devices of all the processes one runtime. It must precede JAX's first use.
+
+    Says whether it has joined as the only rank that sees its GPUs, and yet taken just one.
+    """
+    global _has_joined
+    me = world.fix()
+    if me.size == 1 or jax.distributed.is_initialized():
+        return False
+    greeting = json.dumps([*free_ports(1), *chips.seat()]).encode()
+    answers = list(map(json.loads, exchange(greeting, everyone())))
+    port, seats = answers[0][0], [chips.Seat(*answer[1:]) for answer in answers]
+    host = LOOPBACK if me.local_size == me.size else settings.text("MASTER_ADDR")
+    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    # That service catches SIGTERM, with which a launcher ends the other ranks when one fails.
+    jax.config.update("jax_enable_preemption_service", False)
+    jax.distributed.initialize(
+        address,
+        me.size,
+        me.rank,
+        local_device_ids=chips.gpus_of(me.rank, seats, takes_many),
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address if host in (LOOPBACK, "localhost", "::1") else None,
+        heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+    )
+    _has_joined = True
+    return not takes_many and seats.count(seats[me.rank]) == 1
+
+
+def leave() -> None:
+    """Says that this process will begin nothing more, and waits until the others have said so.
+
+    Rank 0 hosts XLA's coordinator, and XLA allows only minutes between the first exit and the last.
+    """
+    global _owner
+    shared = store()
+    report = json.dumps([world.current().rank, list(begun.items())])
+    shared.set(f"left/{shared.add('left', 1)}", report)
+    if not _has_joined and settings.flag("TORCHELASTIC_USE_AGENT_STORE"):
+        _dismissed.set()  # It hosts nothing, and nothing counts on it.
+    assert _watcher is not None
+    _watcher.join()
+    _owner = None

@@ -1,0 +1,39 @@
+"""Everything that the C++ extension calls in Python; csrc/python/ is the other side.
+
+The calls can arrive from between the graphs of a compiled function, where Dynamo would trace them.
+"""
+
+import torch
+from torch._ops import OpOverload
+from torch.compiler import disable as _untraced
+
+from torch_xlaplugin._base import call_sites
+from torch_xlaplugin._executor import executor
+from torch_xlaplugin._lowering import planner, specs
+from torch_xlaplugin._runtime import transfers
+
+Number = _untraced(lambda *fields: specs.Number(*fields))
+Operand = _untraced(lambda *fields: specs.Operand(*fields))
+numpy_dtype = _untraced(specs.jax_dtype)
+policy = _untraced(planner.policy)
+line_of = _untraced(call_sites.line_of)
+owner_of = _untraced(call_sites.owner_of)
+upload = _untraced(transfers.upload)
+
+# The executor keeps Dynamo out by itself, since programs also call it directly.
+cut_full_trace = executor.cut_full_trace
+download = executor.download
+synchronize = executor.synchronize
+send = transfers.send
+
+
+@_untraced
+def plan(op: OpOverload, arguments: specs.Arguments) -> planner.Plan:
+    answer = planner.plan(op, arguments)
+    return _untraced(lambda values: answer(values)) if callable(answer) else answer
+
+
+@_untraced
+def operator(name: str, overload: str) -> OpOverload:
+    namespace, _, base = name.partition("::")
+    return getattr(getattr(getattr(torch.ops, namespace), base), overload or "default")

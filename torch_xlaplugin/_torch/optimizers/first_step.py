@@ -1,0 +1,56 @@
+"""Gives an optimizer's first step the graph of all its later ones, which saves a whole compile.
+
+The first step differs in that it makes its state, as zeros. Uploaded beforehand, those zeros are
+inputs of the program, as the state is from then on. The same goes for a gradient scaler's.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_xlaplugin._torch.optimizers import adam, sgd, step_counts
+
+# Not their subclasses, which may keep other state, or tell the first step by having none.
+_ADAMS = torch.optim.Adam, torch.optim.AdamW, adam.Adam, adam.AdamW
+_SGDS = torch.optim.SGD, sgd.SGD
+
+
+def _zeros_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_like(tensor).copy_(torch.zeros((), dtype=tensor.dtype, device="cpu"))
+
+
+def _initial_state(optimizer: torch.optim.Optimizer, group: Any, param: torch.Tensor) -> Any:
+    if type(optimizer) in _SGDS:
+        # Only without dampening is a buffer of zeros the same as none.
+        has_buffer = group["momentum"] and not group["dampening"]
+        return {"momentum_buffer": _zeros_like(param)} if has_buffer else {}
+    is_double = torch.get_default_dtype() == torch.float64 and not group["fused"]
+    step = torch.zeros((), dtype=torch.float64 if is_double else torch.float32, device="cpu")
+    names = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
+    moments = {name: _zeros_like(param) for name in names}
+    # The counts of a fused optimizer go to the device together, later.
+    on_device = group["capturable"] and not group["fused"]
+    return {"step": step.to(param.device) if on_device else step, **moments}
+
+
+def before_step(optimizer: torch.optim.Optimizer) -> None:
+    if optimizer.state or type(optimizer) not in _ADAMS + _SGDS:
+        return
+    for group in optimizer.param_groups:
+        if group["differentiable"] or group.get("momentum") == 0:
+            continue
+        made = []
+        for param in group["params"]:
+            is_due = param.grad is not None and param.device.type == "xla"
+            if is_due and (state := _initial_state(optimizer, group, param)):
+                optimizer.state[param] = state
+                made.append(state)
+        if made and group["fused"] and type(optimizer) in _ADAMS:
+            step_counts.pack(made, torch.device("xla"))
+
+
+def start_scaler(theirs: Callable[..., None], scaler: Any, device: torch.device) -> None:
+    theirs(scaler, torch.device("cpu") if device.type == "xla" else device)
+    scaler._scale = scaler._scale.to(device)
+    scaler._growth_tracker = scaler._growth_tracker.to(device)

@@ -1,0 +1,53 @@
+"""Records the default step of torch's Adam and AdamW as one node.
+
+Their `_foreach_` form takes nine calls, and Python arithmetic for every parameter. On a small model
+that is a quarter of the host's time. With `fused=True` the update is one node already, and the
+step counts become another.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_xlaplugin._torch.optimizers import step_counts
+from torch_xlaplugin._torch.optimizers.groups import Tensors
+
+# Eager rounds half precision after each operator, and the fused form would not.
+_DTYPES = (torch.float32, torch.float64)
+_NUMBERS = ("lr", "beta1", "beta2", "weight_decay", "eps")
+
+
+def _is_plain(params: Tensors, options: dict[str, Any]) -> bool:
+    return (
+        not torch.compiler.is_compiling()
+        and bool(params)
+        and params[0].device.type == "xla"
+        and not (options["capturable"] or options["differentiable"])
+        and all(isinstance(options[name], int | float) for name in _NUMBERS)
+        and all(param.dtype in _DTYPES and not param.is_cpu for param in params)
+    )
+
+
+def _step(tensors: tuple[Tensors, ...], options: dict[str, Any], *more: str) -> None:
+    fused = torch._fused_adamw_ if options["decoupled_weight_decay"] else torch._fused_adam_
+    fused(*tensors, **{name: options[name] for name in (*_NUMBERS, "amsgrad", "maximize", *more)})
+
+
+def default_step(theirs: Callable[..., None], *tensors: Tensors, **options: Any) -> None:
+    params, steps = tensors[0], tensors[-1]
+    if not (_is_plain(params, options) and all(step.is_cpu for step in steps)):
+        return theirs(*tensors, **options)
+    # The counts stay on the CPU, as torch keeps them, and travel as the node's scalars.
+    torch._foreach_add_(steps, torch.ones((), device="cpu"), alpha=1.0)
+    _step(tensors, options)
+    # Unlike the operators that it stands for, it does not tell autograd what it changed.
+    torch.autograd.graph.increment_version(params)
+
+
+def fused_step(theirs: Callable[..., None], *tensors: Tensors, **options: Any) -> None:
+    params, steps, found_inf = tensors[0], tensors[-1], options["found_inf"]
+    if not (_is_plain(params, options) and step_counts.are_packed(steps, params[0].device)):
+        return theirs(*tensors, **options)
+    step_counts.advance(steps, None if found_inf is None else found_inf.reshape(()) != 0)
+    _step(tensors, options, "grad_scale", "found_inf")

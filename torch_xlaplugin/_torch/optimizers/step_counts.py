@@ -1,0 +1,51 @@
+"""An optimizer's step counts on the device, as elements of one vector.
+
+A count with a storage of its own costs a GPU a kernel at every step, and the host two buffers.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torch_xlaplugin._torch.optimizers.groups import Tensors
+
+
+def pack(states: Sequence[dict[str, Any]], device: torch.device) -> None:
+    """Moves the "step" of each state into one storage. Counts on the CPU need no program."""
+    steps = [state["step"].reshape(()).float() for state in states]
+    if not all(step.is_cpu for step in steps):
+        steps = [step.to(device) for step in steps]
+    for state, step in zip(states, torch.stack(steps).to(device), strict=True):
+        state["step"] = step
+
+
+def _by_storage(steps: Tensors) -> list[Tensors]:
+    groups: dict[int, Tensors] = {}
+    for step in steps:
+        groups.setdefault(step.untyped_storage().data_ptr(), []).append(step)
+    return list(groups.values())
+
+
+def are_packed(steps: Tensors, device: torch.device) -> bool:
+    """Under torch.compile, where storages cannot be seen, being on the device has to do."""
+    on_device = all(step.device == device for step in steps)
+    return on_device and (torch.compiler.is_compiling() or len(_by_storage(steps)) == 1)
+
+
+def advance(steps: Tensors, skip: torch.Tensor | None) -> None:
+    """Adds 1 to each, unless the 0-dim bool `skip` is true."""
+    amount: Any = 1 if skip is None else ~skip
+    if torch.compiler.is_compiling():
+        for step in steps:
+            step.add_(amount)
+        return
+    for group in _by_storage(steps):
+        first = group[0]
+        counts = first.as_strided((first.untyped_storage().nbytes() // first.itemsize,), (1,), 0)
+        if len(group) == len(counts):
+            counts.add_(amount)
+        else:
+            is_due = torch.zeros(len(counts), device="cpu")
+            is_due[[step.storage_offset() for step in group]] = 1
+            counts.add_(is_due.to(first.device) * amount)
