@@ -67,7 +67,7 @@ install-check:
 	PYTHON='$(PYTHON)' bash .ci/install-check
 
 conformance: setup
-	$(BIN)/python tests/conformance/run.py --write docs/operators.md
+	$(BIN)/python tests/conformance/run.py --write docs/reference/operators.md
 
 benchmark: setup
 	$(BIN)/python -m benchmarks --json build/benchmarks.json --chart docs/images/speed.png

@@ -42,11 +42,12 @@ def conclusion(results: Results) -> str:
     core = [results.get(workload, {}) for workload in CORE]
     if not all({"inductor", "lazy", "compiled"} <= row.keys() for row in core):
         return ""
-    ratio = statistics.geometric_mean(
-        max(row["lazy"]["speedup"], row["compiled"]["speedup"]) / row["inductor"]["speedup"]
-        for row in core
-    )
-    return f"\nThe better xla mode against Inductor, geometric mean of the first six: {ratio:.2f}"
+
+    def mean(name: str) -> str:
+        ratios = (row[name]["speedup"] / row["inductor"]["speedup"] for row in core)
+        return f"{name} {statistics.geometric_mean(ratios):.2f}"
+
+    return f"\nAgainst Inductor, geometric mean of six: {mean('lazy')}, {mean('compiled')}"
 
 
 def draw(results: Results, path: Path) -> None:

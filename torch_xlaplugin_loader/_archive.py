@@ -1,4 +1,4 @@
-"""The file of a saved program: a ZIP archive, whose format docs/export.md specifies.
+"""The file of a saved program: a ZIP archive, specified in docs/reference/export.md.
 
 Later releases have to read every version. Any change to what a file means needs a new one.
 """

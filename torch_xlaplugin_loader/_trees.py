@@ -1,4 +1,4 @@
-"""The nesting of a program's arguments and results, as JSON. docs/export.md has the grammar."""
+"""The nesting of a program's arguments and results, as JSON. See docs/reference/export.md."""
 
 import collections
 import functools

@@ -1,4 +1,4 @@
-"""The table in docs/migration.md, and the errors for the names that it lists as missing."""
+"""The table in docs/reference/torch_xla.md, and the errors for the names that are missing."""
 
 import importlib
 import importlib.util
@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 
 def listed(*statuses):
     """Each name's path within the package, with its note."""
-    table = (ROOT / "docs" / "migration.md").read_text().partition("## The API")[2]
+    table = (ROOT / "docs/reference/torch_xla.md").read_text().partition("## The API")[2]
     rows = re.findall(r"^\| `(.*?)` \| (.*?) \| (\w+) \| ?(.*?) \|$", table, re.MULTILINE)
     assert len(rows) == table.count("\n| `")
     assert {status for _, _, status, _ in rows} <= {"provided", "differs", "raises", "missing"}
@@ -45,7 +45,7 @@ def test_what_is_listed_as_present_is():
 def test_what_is_listed_as_missing_says_so_with_the_same_advice():
     assert listed("missing") == ADVICE
     for path, advice in ADVICE.items():
-        message = f"torch_xla has {path}, but torch_xlaplugin does not. {advice} docs/migration.md"
+        message = f"torch_xla has {path}, but torch_xlaplugin does not. {advice} docs/"
         with pytest.raises(AttributeError, match=re.escape(message)):
             look_up("torch_xla", path)
     for path in listed("raises"):
@@ -66,7 +66,7 @@ def test_what_is_listed_as_missing_says_so_with_the_same_advice():
     ],
 )
 def test_every_way_to_ask_gets_the_explanation(package, statement, error, message):
-    with pytest.raises(error, match=f"{message}.*docs/migration.md"):
+    with pytest.raises(error, match=f"{message}.*docs/reference/torch_xla.md"):
         exec(statement.format(package), {})
 
 

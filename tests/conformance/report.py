@@ -1,4 +1,4 @@
-"""Writes docs/operators.md from the verdicts of a full run."""
+"""Writes docs/reference/operators.md from the verdicts of a full run."""
 
 import collections
 import importlib.metadata

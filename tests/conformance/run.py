@@ -1,7 +1,7 @@
 """Checks the device against the CPU on PyTorch's operator database.
 
 python tests/conformance/run.py 'linalg.*' sort -m float32 gradient
-python tests/conformance/run.py --write docs/operators.md
+python tests/conformance/run.py --write docs/reference/operators.md
 """
 
 import argparse

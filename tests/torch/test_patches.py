@@ -1,0 +1,69 @@
+"""Our changes to torch, and our use of its internals, are all on record and all still fit."""
+
+import ast
+import pkgutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import torch_xlaplugin
+from torch_xlaplugin._torch import patches
+from torch_xlaplugin._torch.private_names import PRIVATE_NAMES
+
+PACKAGE = Path(torch_xlaplugin.__file__).parent
+TREES = {file: ast.parse(file.read_bytes()) for file in PACKAGE.rglob("*.py")}
+LISTED = {name for names in PRIVATE_NAMES.values() for name in names.split()}
+
+
+def is_private(name):
+    return any(part[0] == "_" and not part.endswith("__") for part in name.split("."))
+
+
+def is_of_torch(node):
+    return isinstance(node, ast.Attribute) and ast.unparse(node).partition(".")[0] == "torch"
+
+
+def names_used(tree):
+    inner = {node.value for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "torch":
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif is_of_torch(node) and node not in inner:
+            name = ast.unparse(node)
+            # An operator is checked by the tests of what it computes.
+            if "(" not in name and not hasattr(torch.ops.aten, name.removeprefix("torch.")):
+                yield name
+
+
+def test_each_private_name_in_the_source_is_listed():
+    used = {name for tree in TREES.values() for name in names_used(tree) if is_private(name)}
+    assert len(used) > 20
+    assert used - LISTED == set()
+
+
+@pytest.mark.parametrize("name", sorted(LISTED))
+def test_each_listed_name_is_in_torch_and_still_used(name):
+    pkgutil.resolve_name(name)
+    word = name.rpartition(".")[2]
+    assert any(word in file.read_text() for file in TREES if file.name != "private_names.py")
+
+
+def test_no_other_file_changes_torch():
+    for file, tree in TREES.items():
+        for node in ast.walk(tree) if file.name != "patches.py" else ():
+            assert not (is_of_torch(node) and isinstance(node.ctx, ast.Store | ast.Del)), file
+            assert "register_optimizer_step" not in getattr(node, "id", ""), file
+
+
+def test_a_patch_whose_target_has_gone_names_it():
+    with pytest.raises(ImportError, match=r"has to change torch\.Tensor\.gone, but torch 2"):
+        patches.replace("torch.Tensor.gone", lambda theirs: theirs)
+
+
+def test_a_patch_whose_constant_has_moved_is_not_silent(monkeypatch):
+    monkeypatch.setattr(
+        torch.Tensor, "__deepcopy__", lambda self: self.device.type in ("lazy", "mps")
+    )
+    with pytest.raises(ImportError, match='no list of devices with "xla" in it'):
+        patches.replace("torch.Tensor.__deepcopy__", patches._forget_xla)
