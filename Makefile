@@ -11,6 +11,9 @@ ARGS :=
 ALSO :=
 BUILD :=
 
+# The folders of `make quick`, which start few processes and load no library.
+CORE := csrc executor torch compat debug jax_calls
+
 # The stacks of `make matrix`, each with its own environment in STACKS_FOLDER.
 STACKS := torch2.13 torch2.11 torch2.14
 STACKS_FOLDER := .venvs
@@ -20,7 +23,7 @@ torch2.13 := PYTHON='$(PYTHON311)' CONSTRAINTS=third_party/constraints.txt
 torch2.11 := PYTHON='$(PYTHON312)' CONSTRAINTS=third_party/constraints-torch2.11.txt
 torch2.14 := PYTHON='$(PYTHON311)' CONSTRAINTS=third_party/constraints-torch2.14.txt ALSO=torchvision
 
-.PHONY: setup demo test lint format api matrix install-check conformance benchmark gpu-check
+.PHONY: setup demo quick test lint format api matrix install-check conformance benchmark gpu-check
 
 setup: $(READY)
 	$(BIN)/python -P torch_xlaplugin/_base/build.py $(BUILD)
@@ -35,6 +38,9 @@ $(READY): pyproject.toml compat/pyproject.toml $(CONSTRAINTS) | $(BIN)/pip
 
 demo: setup
 	$(BIN)/python examples/mnist_amp.py
+
+quick: setup
+	$(MAKE) test ARGS='$(CORE:%=tests/%) $(ARGS)'
 
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal $(ARGS)

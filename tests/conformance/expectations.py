@@ -12,6 +12,9 @@ SHAPES_ONLY = dict.fromkeys(
     _UNINITIALISED,
 )
 
+# In half precision the CPU's kernel gives NaN, or whatever was in memory. So it runs in float64.
+WIDENED_ON_THE_CPU = {"matrix_exp"}
+
 NOT_RUN = dict.fromkeys(["sparse.sampled_addmm", "sparse.mm.reduce", "to_sparse"], _SPARSE)
 
 # Positions of the arguments that eager wants on the CPU whatever the device.
@@ -22,7 +25,7 @@ _FALLBACKS = {
     "XLA has no eigensolver for general matrices on every platform.": "linalg_eig _linalg_eigvals "
     "linalg_eigvals",
     "Only for integers, which accelerators' convolutions do not take.": "convolution",
-    "Only to or from complex32, which XLA lacks.": "copy_",
+    "Only to or from complex32, which XLA lacks.": "copy_ complex",
     "Only with `out=`.": "narrow_copy _native_batch_norm_legit",
     "Only where it has to resize its first argument.": "addbmm_",
 }

@@ -137,7 +137,9 @@ def _references(info, mode, count):
         state = torch.get_rng_state()
         try:
             sample = Sample.of(source.noncontiguous() if mode == "strided" else source)
-            expected = _to_host(run(info, moved(sample, "cpu"), None))
+            widen = dtype.itemsize == 2 and info.full_name in expectations.WIDENED_ON_THE_CPU
+            expected = _to_host(run(info, moved(sample, "cpu", widen=widen), None))
+            expected = expected.to(dtype) if widen else expected
         except Exception:
             continue
         (fixed if torch.equal(state, torch.get_rng_state()) else drawn).append((sample, expected))

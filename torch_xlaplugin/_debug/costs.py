@@ -16,9 +16,12 @@ _MEASURING_SECONDS = 0.3
 
 
 def flops(program: Program) -> float | None:
-    """Counted before optimisation, since XLA sees no arithmetic in a call to a library."""
+    """Counted before optimisation, since XLA sees no arithmetic in a call to a library.
+
+    The guards between operators are no arithmetic of the user's.
+    """
     with portable():
-        analysis = program.lower().cost_analysis()
+        analysis = program.lower(guarded=False).cost_analysis()
     analysis = analysis or program.compiled.result().cost_analysis()
     return max(analysis.get("flops", 0.0), 0.0) if analysis else None
 

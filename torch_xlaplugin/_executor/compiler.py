@@ -58,7 +58,9 @@ def name_of(graph: Graph) -> str:
     return f"step_{graph.hash[:8]}"
 
 
-def lower(target: Target, constants: Scalars, packs: Sequence[np.ndarray]) -> Lowered:
+def lower(
+    target: Target, constants: Scalars, packs: Sequence[np.ndarray], guarded: bool = True
+) -> Lowered:
     """The program takes the graph's inputs, then one array for each pack of scalar indices.
 
     It gives the graph's outputs, then the status: a flag for each check, and at least one.
@@ -70,7 +72,7 @@ def lower(target: Target, constants: Scalars, packs: Sequence[np.ndarray]) -> Lo
         for indices, pack in zip(packs, arguments[len(graph.inputs) :], strict=True):
             for position, index in enumerate(indices):
                 scalars[index] = lax.index_in_dim(pack, position, keepdims=False)
-        outputs, failures = graph.emit(arguments, scalars, numbered=True)
+        outputs, failures = graph.emit(arguments, scalars, numbered=True, guarded=guarded)
         return *outputs, jnp.stack(failures or [False])
 
     step.__name__ = name_of(graph)

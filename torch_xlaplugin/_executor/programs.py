@@ -66,8 +66,8 @@ class Program:
         outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
         return memory.argument_size_in_bytes + outputs + memory.temp_size_in_bytes
 
-    def lower(self) -> Lowered:
-        return compiler.lower(self.target, self.constants, [i for i, _ in self._packs])
+    def lower(self, guarded: bool = True) -> Lowered:
+        return compiler.lower(self.target, self.constants, [i for i, _ in self._packs], guarded)
 
     def accepts(self, bits: np.ndarray) -> bool:
         return bits[self._fixed].tobytes() == self._fixed_bits

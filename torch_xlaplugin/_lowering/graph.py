@@ -97,7 +97,11 @@ class Graph:
         return [word.view(dtype) for word, dtype in zip(bits, self.scalars, strict=True)]
 
     def emit(
-        self, inputs: Sequence[Array], scalars: Scalars, numbered: bool = False
+        self,
+        inputs: Sequence[Array],
+        scalars: Scalars,
+        numbered: bool = False,
+        guarded: bool = True,
     ) -> tuple[list[Array], list[Array]]:
         """The outputs, and a failure flag for each of `checks`.
 
@@ -134,7 +138,7 @@ class Graph:
                 else:
                     computes = any(v in unsettled for v in node.operands)
                 results, failed = call.emit(operands, scalars[node.scalars])
-            if computes:
+            if computes and guarded:
                 unsettled |= set(node.results)
             values += results
             failures += failed
