@@ -42,7 +42,9 @@ demo: setup
 quick: setup
 	$(MAKE) test ARGS='$(CORE:%=tests/%) $(ARGS)'
 
+# Many tests start a Python, which should not have to compile the package each time.
 test: setup
+	$(BIN)/python -m compileall -q torch_xlaplugin torch_xlaplugin_loader
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(READY)
@@ -76,6 +78,7 @@ conformance: setup
 	$(BIN)/python tests/conformance/run.py --write docs/reference/operators.md
 
 benchmark: setup
+	$(BIN)/python -m benchmarks.jobs
 	$(BIN)/python -m benchmarks --json build/benchmarks.json --chart docs/images/speed.png
 	$(BIN)/python -m benchmarks.recording
 

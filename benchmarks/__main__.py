@@ -17,13 +17,11 @@ from typing import Any, NamedTuple
 from benchmarks import report
 from benchmarks.workloads import EVERYWHERE, WORKLOADS
 
-_SERIAL = "--xla_cpu_parallel_codegen_split_count=1 --xla_gpu_force_compilation_parallelism=1"
-
 
 class Contender(NamedTuple):
     target: str | None  # A package that provides the xla device, or None for the host.
     compiler: str = ""
-    xla_flags: str = ""
+    execution: str = ""
 
 
 CONTENDERS = {
@@ -31,7 +29,7 @@ CONTENDERS = {
     "inductor": Contender(None, "inductor"),
     "lazy": Contender("torch_xlaplugin"),
     "compiled": Contender("torch_xlaplugin", "openxla"),
-    "serial-codegen": Contender("torch_xlaplugin", xla_flags=_SERIAL),
+    "always-compile": Contender("torch_xlaplugin", execution="compile"),
     "torch_xla": Contender("torch_xla"),
 }
 
@@ -54,13 +52,13 @@ class Worker:
 
 @contextlib.contextmanager
 def started(workload: str, name: str, options: argparse.Namespace) -> Iterator[Worker]:
-    target, compiler, flags = CONTENDERS[name]
+    target, compiler, execution = CONTENDERS[name]
     python = options.torch_xla_python if name == "torch_xla" else sys.executable
     command = [python, "-m", "benchmarks.worker", workload, target or options.host, compiler]
     with tempfile.TemporaryDirectory() as cold:
         environment = os.environ | {
             "PJRT_DEVICE": options.host.upper(),
-            "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} {flags}".strip(),
+            "XLA_EXECUTION": execution,
             "XLA_PERSISTENT_CACHE_PATH": cold,
             "TORCHINDUCTOR_CACHE_DIR": cold,
         }

@@ -53,4 +53,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    torch_xlaplugin.runtime.set_execution("compile")
     main()

@@ -9,10 +9,15 @@ import torch
 _CACHE = tempfile.TemporaryDirectory()
 os.environ["XLA_PERSISTENT_CACHE_PATH"] = _CACHE.name
 
+# The interpreter would hide faults of the lowerings. Tests of both ways use the fixture `way`.
+os.environ.setdefault("XLA_EXECUTION", "compile")
+
 # Each commit checks another slice of the operators. Outside a checkout the seed is empty.
 if "CONFORMANCE_SEED" not in os.environ:
     _commit = subprocess.getoutput("git rev-parse --short=8 HEAD 2>/dev/null")
     os.environ["CONFORMANCE_SEED"] = _commit
+
+from support import WAYS, running  # noqa: E402
 
 import torch_xlaplugin  # noqa: E402
 from torch_xlaplugin.debug import metrics  # noqa: E402
@@ -30,3 +35,9 @@ def _fresh_start():
     torch_xlaplugin.sync(wait=True)
     metrics.clear_all()
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=WAYS)
+def way(request):
+    with running(request.param):
+        yield request.param

@@ -1,17 +1,45 @@
 """Helpers that several test files use."""
 
+import contextlib
 import copy
+import math
 import os
 import subprocess
 import sys
 import textwrap
+from unittest import mock
 
+import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
+from torch_xlaplugin import runtime
+from torch_xlaplugin._executor import policy
 from torch_xlaplugin.debug import metrics
 
 XLA = torch.device("xla", 0)
+
+
+WAYS = ("compile", "interpret", "recorded")
+every_way = pytest.mark.usefixtures("way")
+
+
+@contextlib.contextmanager
+def running(way):
+    """Under "recorded", a call that has run in one step is recorded in the next, to interpret."""
+    before = runtime.execution()
+    with contextlib.ExitStack() as stack:
+        stack.callback(runtime.set_execution, before)
+        runtime.set_execution("auto" if way == "recorded" else way)
+        if way == "recorded":
+            heat = {"ran_at_once": lambda tape: tape.heat(tape.all) or policy.NEW}
+            never = {
+                "cost_ns": lambda _: math.inf,
+                "give_head_start": lambda: None,
+                "_claim": lambda _: False,
+            }
+            stack.enter_context(mock.patch.multiple(policy, **heat, **never))
+        yield
 
 
 def to(device, tree):

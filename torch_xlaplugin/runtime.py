@@ -4,6 +4,7 @@ import os
 
 from torch_xlaplugin._distributed import collectives as _collectives
 from torch_xlaplugin._executor import disk_cache as _disk_cache
+from torch_xlaplugin._executor import execution as _execution
 from torch_xlaplugin._executor import executor as _executor
 from torch_xlaplugin._runtime import client as _client
 from torch_xlaplugin._runtime import placements as _placements
@@ -13,6 +14,7 @@ __all__ = [
     "addressable_device_count",
     "addressable_runtime_device_count",
     "device_type",
+    "execution",
     "global_device_count",
     "global_ordinal",
     "global_runtime_device_count",
@@ -26,6 +28,7 @@ __all__ = [
     "process_count",
     "process_index",
     "set_device_type",
+    "set_execution",
     "use_spmd",
     "world_size",
 ]
@@ -43,6 +46,17 @@ def set_device_type(pjrt_device: str) -> None:
     os.environ["PJRT_DEVICE"] = pjrt_device
 
 
+def execution() -> str:
+    """`"auto"`, `"compile"` or `"interpret"`: how this process runs its steps."""
+    _execution.settle()
+    return _execution.current
+
+
+def set_execution(way: str) -> None:
+    """Takes the place of `XLA_EXECUTION` from now on. Accelerators, ranks and SPMD only compile."""
+    _execution.ask_for(way)
+
+
 def is_bf16_supported() -> bool:
     """It is, on every platform."""
     return True
@@ -55,6 +69,8 @@ def use_spmd(auto: bool = False) -> None:
     if not is_spmd() and _client.is_started():
         _executor.synchronize()
     _placements.use_spmd()
+    if _client.is_started():
+        _execution.settle()
 
 
 def is_spmd() -> bool:

@@ -6,8 +6,11 @@
 #include <c10/util/strides.h>
 #include <torch/library.h>
 
+#include "aten/at_once.h"
 #include "aten/host.h"
+#include "aten/on_host.h"
 #include "aten/recorder.h"
+#include "aten/statistics.h"
 #include "aten/tensors.h"
 #include "trace/trace.h"
 
@@ -19,17 +22,24 @@ namespace {
 constexpr size_t kLargeBytes = 1 << 20;
 
 void upload(const at::Tensor& to, const at::Tensor& from) {
+  static Metric &time = metric("TransferToDeviceTime"), &volume = metric("OutboundData");
+  int64_t start_ns = now_ns();
   // PJRT may use host memory in place, and the caller is free to change `from` afterwards.
   at::Tensor snapshot = at::detail::empty_cpu(to.sizes(), to.scalar_type());
   snapshot.copy_(from);
-  auto data = c10::make_intrusive<Data>(to.scalar_type(), to.sizes());
-  data->host = snapshot.storage();
+  size_t nbytes = snapshot.nbytes();
+  auto data = data_of(std::move(snapshot));
   int32_t placement = placement_of(to);
-  bool is_large = snapshot.nbytes() >= kLargeBytes && !step_trace().sharded;
-  if ((placement || is_large) && !is_capturing()) host::upload(*data, placement);
+  data->counted = interprets();
+  if (data->counted) {
+    sample(time, now_ns() - start_ns);
+    sample(volume, static_cast<int64_t>(nbytes));
+  } else if (placement || (nbytes >= kLargeBytes && !step_trace().sharded)) {
+    if (!is_capturing()) host::upload(*data, placement);
+  }
 
   std::lock_guard lock(trace_mutex());
-  current_trace().uploaded_bytes += snapshot.nbytes();
+  current_trace().uploaded_bytes += nbytes;
   write(to, {std::move(data), 0});
 }
 
@@ -49,7 +59,22 @@ void share(const at::Tensor& to, const at::Tensor& from) {
   write(to, read(from));
 }
 
-at::Tensor& copy_(at::Tensor& self, const at::Tensor& source, bool non_blocking) {
+void copy_on_device(const at::Tensor& to, const at::Tensor& from) {
+  static auto op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
+  static Recorder& recorder = *make_recorder(op).release();
+  at::assert_no_partial_overlap(to, from);
+  torch::jit::Stack stack{to, from, false};
+  // A marked tensor cannot share a value that is spread over the devices in another way.
+  bool moves = placement_of(to) && placement_of(to) != placement_of(from);
+  if (to.scalar_type() != from.scalar_type() || to.sizes() != from.sizes() || moves) {
+    return recorder(op, {}, &stack);
+  }
+  bool is_done = interprets() && !(is_all_bytes(to) && is_all_bytes(from)) &&
+                 (share_at_once(to, from) || recorder.try_at_once(op, &stack));
+  if (!is_done) share(to, from);
+}
+
+at::Tensor& copy_(at::Tensor& self, const at::Tensor& source, bool /*non_blocking*/) {
   TORCH_CHECK(!self._is_zerotensor(), "ZeroTensors are immutable. Clone the tensor to change it.");
   if (self.is_same(source)) return self;
   if (source._is_zerotensor()) return self.zero_();
@@ -57,20 +82,15 @@ at::Tensor& copy_(at::Tensor& self, const at::Tensor& source, bool non_blocking)
 
   if (!is_xla(self)) {
     self.copy_(view_on_host(source));
-  } else if (!is_xla(source)) {
-    upload(self, source);
+  } else if (is_xla(source)) {
+    copy_on_device(self, source);
+  } else if (interprets() && !covers(geometry_of(self), cell_of(self).nbytes)) {
+    at::Tensor part = allocate(
+        {self.scalar_type(), c10::DimVector(self.sizes()), c10::contiguous_strides(self.sizes())});
+    upload(part, source);
+    copy_on_device(self, part);
   } else {
-    at::assert_no_partial_overlap(self, source);
-    // A marked tensor cannot share a value that is spread over the devices in another way.
-    bool moves = placement_of(self) && placement_of(self) != placement_of(source);
-    if (self.scalar_type() == source.scalar_type() && self.sizes() == source.sizes() && !moves) {
-      share(self, source);
-    } else {
-      static auto op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
-      static Recorder& recorder = *make_recorder(op).release();
-      torch::jit::Stack stack{self, source, non_blocking};
-      recorder(op, {}, &stack);
-    }
+    upload(self, source);
   }
   cut_if_full();
   return self;
@@ -89,6 +109,7 @@ at::Tensor view_on_host(const at::Tensor& tensor) {
   TORCH_CHECK_NOT_IMPLEMENTED(!is_capturing(), "The values of an xla tensor were asked for while ",
                               "its operators were being captured into one program.");
   if (tensor.numel() == 0) return at::detail::empty_cpu(tensor.sizes(), tensor.scalar_type());
+  if (auto own = read_at_once(tensor)) return *own;
 
   // A cell of our own pins the value: no other thread can overwrite or donate it meanwhile.
   size_t stored = tensor.storage().nbytes();

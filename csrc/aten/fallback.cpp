@@ -17,11 +17,9 @@ namespace {
 // Applies `convert` to the tensor in `value`, or to each tensor of a list.
 template <typename Convert>
 c10::IValue map_tensors(const c10::IValue& value, const Convert& convert) {
-  if (value.isTensor()) return convert(value.toTensor());
-  if (!value.isList()) return value;
-  c10::impl::GenericList mapped(value.toList().elementType());
-  for (const c10::IValue& item : value.toListRef()) mapped.push_back(map_tensors(item, convert));
-  return mapped;
+  return map_items(value, [&](const c10::IValue& item) {
+    return item.isTensor() ? c10::IValue(convert(item.toTensor())) : item;
+  });
 }
 
 // One CPU twin a tensor, so that a kernel still sees when two arguments are the same.

@@ -12,9 +12,10 @@ class OperatorHandle;
 
 namespace xlaplugin {
 
-struct Arguments;
-struct Plan;
+class Description;
+struct Graph;
 struct Policy;
+struct Tape;
 
 namespace host {
 
@@ -22,8 +23,8 @@ namespace host {
 Policy policy(const c10::OperatorHandle& op);
 
 // What to do for a call not seen before. Raises what eager would raise.
-std::shared_ptr<const Plan> plan(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> stack,
-                                 const Policy& policy);
+std::shared_ptr<const Plan> plan(const std::shared_ptr<const Description>& call,
+                                 c10::ArrayRef<c10::IValue> stack, bool for_interpreter);
 
 // Runs a Python kernel in place of `op`.
 void rewrite(const PyRef& kernel, const c10::OperatorHandle& op, std::vector<c10::IValue>* stack);
@@ -36,6 +37,16 @@ void upload(Data& data, int32_t placement);
 at::Tensor download(const at::Tensor& whole);
 
 void cut_full_trace();
+
+// Runs what is pending, and gives the cells of these tensors their values in the host's memory.
+// Gives false if one of them holds an error, or if a run has failed and that has not been raised.
+bool bring_to_host(c10::ArrayRef<const at::Tensor*> tensors);
+
+// Shows the policy a segment that has ended without Python.
+void segment_ended(std::shared_ptr<Tape> tape);
+
+// Compiles a graph of one node if need be, runs it, and gives its outputs as CPU tensors.
+std::vector<at::Tensor> run_alone(Graph graph);
 
 // The innermost line of the user's program on this thread's stack, as `call_sites.py` numbers it,
 // or 0. With `within_backward`, only a line that the running backward pass has called counts.

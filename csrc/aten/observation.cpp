@@ -43,6 +43,7 @@ thread_local int32_t scope = 0;
 thread_local const Fallback* running_fallback = nullptr;
 
 std::atomic<bool> watching{false};
+std::atomic<int64_t> activities{0};
 std::mutex mutex;
 auto& finished = *new std::vector<Fallback>;
 
@@ -80,7 +81,13 @@ FallbackSpan::~FallbackSpan() {
   if (watching) finished.push_back(std::move(fallback_));
 }
 
-void watch_fallbacks(bool watch) { watching = watch; }
+void set_watched(bool watch) { watching = watch; }
+
+bool is_watched() { return watching; }
+
+void note_activity() { activities.fetch_add(1, std::memory_order_relaxed); }
+
+int64_t activity() { return activities; }
 
 std::string current_fallback() { return running_fallback ? running_fallback->name : ""; }
 

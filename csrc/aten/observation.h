@@ -38,7 +38,13 @@ class FallbackSpan {
   Fallback fallback_{};
 };
 
-void watch_fallbacks(bool watch);
+// Whether Python listens for events.
+void set_watched(bool watch);
+bool is_watched();
+
+// Counts the start and the end of each operator, so the count is odd while one is at work.
+void note_activity();
+int64_t activity();
 
 // The fallback that this thread is inside, or an empty string.
 std::string current_fallback();

@@ -16,9 +16,20 @@ struct Policy {
   bool precision = false;  // The lowering depends on torch's float32 precision flags.
   bool pointwise = false;  // Eager refuses an output that partly overlaps an input.
   bool foreach = false;
+  uint64_t writes = 0;      // The CPU kernel may change these, whether or not the schema says so.
+  bool overwrites = false;  // It sets all of its first argument, and reads none of it.
+
+  // How it runs where operators are interpreted.
+  enum class Way {
+    kKernel,   // By ATen's CPU kernel, or by a substitute.
+    kAlone,    // By a substitute, or else as a program of its own.
+    kInAStep,  // The rest of its step is recorded with it, and compiled.
+  } way = Way::kKernel;
 
   bool is_slot(size_t argument) const { return slots >> argument & 1; }
 };
+
+class Description;
 
 // Per memo key. Operands are the xla tensors among the arguments, numbered in order.
 struct Plan {
@@ -35,7 +46,7 @@ struct Plan {
   };
 
   Route route = Route::kRecord;
-  PyRef kernel;  // Of a rewrite.
+  std::shared_ptr<PyRef> kernel;  // Of a rewrite.
 
   // The node's results are the `fresh` tensors, and then the new values of the `writes`.
   std::shared_ptr<const Signature> signature;
@@ -44,6 +55,9 @@ struct Plan {
   std::vector<Write> writes;
   std::vector<Return> returns;
   bool random = false;  // The node takes a seed, after its other scalars.
+  // The node leaves out no operand that the CPU's kernel might look at, though the lowering may.
+  bool has_all_operands = false;
+  std::shared_ptr<const Description> description;
 };
 
 // The number that an argument stands for, if it is one that can be a scalar of a node. A 0-dim CPU

@@ -5,9 +5,11 @@
 #include <c10/core/AutogradState.h>
 #include <torch/library.h>
 
+#include "aten/at_once.h"
 #include "aten/host.h"
 #include "aten/observation.h"
 #include "aten/statistics.h"
+#include "aten/tape.h"
 #include "aten/tensors.h"
 #include "aten/untraced.h"
 #include "trace/trace.h"
@@ -15,22 +17,16 @@
 namespace xlaplugin {
 namespace {
 
-constexpr size_t kMaxPlans = 1 << 14;
+struct Activity {
+  Activity() { note_activity(); }
+  ~Activity() { note_activity(); }
+};
 
-// Guarded by the trace lock. Clearing it costs no compile: Python keeps each call's id for as long
-// as a program uses it.
-auto& plans = *new std::unordered_map<Key, std::shared_ptr<const Plan>, KeyHash>;
-
-std::shared_ptr<const Plan> find_plan(const Key& key) {
+// Null if there is none yet.
+std::shared_ptr<const Plan> known_plan(const Entry& entry, bool may_interpret) {
   std::lock_guard lock(trace_mutex());
-  auto found = plans.find(key);
-  return found == plans.end() ? nullptr : found->second;
-}
-
-void remember_plan(const Key& key, std::shared_ptr<const Plan> plan) {
-  std::lock_guard lock(trace_mutex());
-  if (plans.size() >= kMaxPlans) plans.clear();
-  plans.emplace(key, std::move(plan));
+  bool follows_kernel = entry.like_kernel && (may_interpret || is_rehearsing());
+  return follows_kernel ? entry.like_kernel : entry.plan;
 }
 
 // One node reads all its operands before it writes any, while eager goes tensor by tensor. The two
@@ -58,13 +54,14 @@ void check_overlap(const Plan& plan, const Arguments& arguments, const Policy& p
 }
 
 // Records the node and gives its fresh tensors.
-c10::SmallVector<at::Tensor, 3> record(const Plan& plan, Arguments& arguments) {
+c10::SmallVector<at::Tensor, 3> record(const Plan& plan, Arguments& arguments, Entry* taped) {
+  bool is_real = !is_capturing() && !is_rehearsing();
   if (plan.random) {
     // A capture gets its seeds from the node that it becomes.
-    uint64_t seed = is_capturing() ? 0 : draw_seed(arguments.generator);
+    uint64_t seed = is_real ? draw_seed(arguments.generator) : 0;
     arguments.scalars.push_back(static_cast<int64_t>(seed));
   }
-  int32_t site = is_capturing() ? 0 : current_site();
+  int32_t site = is_real ? current_site() : 0;
 
   c10::SmallVector<at::Tensor, 3> fresh;
   for (const Layout& layout : plan.fresh) fresh.push_back(allocate(layout));
@@ -90,6 +87,8 @@ c10::SmallVector<at::Tensor, 3> record(const Plan& plan, Arguments& arguments) {
   Value result =
       current_trace().add(plan.signature, std::move(values), std::move(arguments.scalars));
   result.node->site = site;
+  current_trace().needs_compile |= plan.description->policy.way == Policy::Way::kInAStep;
+  if (taped) tape_recorded(*taped);
   for (const at::Tensor& tensor : fresh) {
     cell_of(tensor).write(geometry_of(tensor), result);
     ++result.index;
@@ -152,20 +151,21 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet,
   const Policy& policy = this->policy(op);
   size_t count = op.schema().arguments().size();
   Arguments arguments(this, torch::jit::last(*stack, count), policy);
-  auto plan = find_plan(arguments.key);
-  if (!plan) {
-    plan = host::plan(op, torch::jit::last(*stack, count), policy);
-    remember_plan(arguments.key, plan);
-  }
+  auto entry = entry_of(op, policy, torch::jit::last(*stack, count), arguments);
+  Activity activity;
+  bool may_interpret = interprets();
+  if (may_interpret && run_at_once(entry, arguments, stack, start)) return void(++calls_);
+  auto plan = known_plan(*entry, may_interpret);
+  if (!plan) plan = plan_of(*entry, torch::jit::last(*stack, count));
 
   if (plan->route == Plan::Route::kFallback) return run_on_cpu(op, stack);
   if (plan->route == Plan::Route::kRewrite) {
-    host::rewrite(plan->kernel, op, stack);
+    host::rewrite(*plan->kernel, op, stack);
   } else if (policy.foreach && writes_shared_storage(*plan, arguments)) {
     op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack);
   } else {
     check_overlap(*plan, arguments, policy);
-    auto fresh = record(*plan, arguments);
+    auto fresh = record(*plan, arguments, may_interpret ? entry.get() : nullptr);
     // Autograd leaves the versions of a list's tensors to the kernel.
     if (policy.foreach) {
       for (const auto& write : plan->writes) {
@@ -174,10 +174,23 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet,
     }
     replace_arguments(stack, count, *plan, std::move(fresh));
   }
-  if (is_capturing()) return;
+  if (is_capturing() || is_rehearsing()) return;
   ++calls_;
-  if (plan->route == Plan::Route::kRecord) add_tracing_time(start, now_ns());
+  static Metric& tracing = metric("LazyTracing");
+  if (int64_t end = now_ns(); plan->route == Plan::Route::kRecord)
+    sample(tracing, end - start, end);
   cut_if_full();
+}
+
+bool Recorder::try_at_once(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  int64_t start = now_ns();
+  Arguments arguments(this, *stack, policy(op));
+  auto entry = entry_of(op, policy(op), *stack, arguments);
+  Activity activity;
+  if (run_at_once(entry, arguments, stack, start)) return true;
+  std::lock_guard lock(trace_mutex());
+  tape_recorded(*entry);
+  return false;
 }
 
 std::unique_ptr<Recorder> make_recorder(const c10::OperatorHandle& op) {
@@ -197,21 +210,12 @@ void register_recorder(const std::vector<std::string>& names) {
 }
 
 void cut_if_full() {
-  if (is_capturing()) return;
+  if (is_capturing() || is_rehearsing()) return;
   {
     std::lock_guard lock(trace_mutex());
     if (!step_trace().is_full()) return;
   }
   host::cut_full_trace();
-}
-
-std::optional<size_t> aliased_argument(const c10::FunctionSchema& schema, size_t index) {
-  const c10::AliasInfo* alias = schema.returns()[index].alias_info();
-  for (size_t i = 0; alias && i < schema.arguments().size(); ++i) {
-    const c10::AliasInfo* other = schema.arguments()[i].alias_info();
-    if (other && *other == *alias) return i;
-  }
-  return std::nullopt;
 }
 
 }  // namespace xlaplugin

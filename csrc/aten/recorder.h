@@ -1,11 +1,11 @@
-// The one kernel behind nearly every ATen operator: it adds a node and computes nothing.
+// The one kernel behind nearly every ATen operator: it adds a node, or runs the call at once.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <atomic>
 
-#include "aten/plan.h"
+#include "aten/description.h"
 
 namespace xlaplugin {
 
@@ -14,6 +14,9 @@ class Recorder final : public c10::OperatorKernel {
   explicit Recorder(std::atomic<int64_t>& calls) : calls_(calls) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack);
+
+  // Gives false, having done nothing, for a call that should be recorded.
+  bool try_at_once(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 
  private:
   const Policy& policy(const c10::OperatorHandle& op);
@@ -32,8 +35,5 @@ void cut_if_full();
 
 // fallback.cpp
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack);
-
-// The argument that a return value of `schema` aliases, if any.
-std::optional<size_t> aliased_argument(const c10::FunctionSchema& schema, size_t index);
 
 }  // namespace xlaplugin

@@ -10,8 +10,7 @@ constexpr int64_t kMaxSamples = 1024;
 
 std::mutex mutex;
 auto& counters = *new std::map<std::string, std::atomic<int64_t>>;
-auto& tracing = *new TracingTime;
-int64_t recorded = 0;
+auto& metrics = *new std::map<std::string, Metric>;
 
 }  // namespace
 
@@ -38,27 +37,28 @@ int64_t now_ns() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-void add_tracing_time(int64_t start_ns, int64_t end_ns) {
+Metric& metric(const std::string& name) {
   std::lock_guard lock(mutex);
-  if (tracing.count < kMaxSamples) tracing.samples.emplace_back();
-  tracing.samples[tracing.count++ % kMaxSamples] = {end_ns, end_ns - start_ns};
-  tracing.total_ns += end_ns - start_ns;
-  ++recorded;
+  return metrics[name];
 }
 
-int64_t recorded_operators() {
+void sample(Metric& metric, int64_t value, int64_t time_ns) {
   std::lock_guard lock(mutex);
-  return recorded;
+  if (metric.count < kMaxSamples) metric.samples.emplace_back();
+  metric.samples[metric.count++ % kMaxSamples] = {time_ns, value};
+  metric.total += value;
 }
 
-TracingTime tracing_time() {
+std::map<std::string, Metric> sampled_metrics() {
   std::lock_guard lock(mutex);
-  return tracing;
+  auto sampled = metrics;
+  std::erase_if(sampled, [](const auto& entry) { return entry.second.count == 0; });
+  return sampled;
 }
 
-void clear_tracing_time() {
+void clear_metrics() {
   std::lock_guard lock(mutex);
-  tracing = {};
+  for (auto& [name, metric] : metrics) metric = {};
 }
 
 }  // namespace xlaplugin

@@ -1,4 +1,4 @@
-// The counters and the one metric that change with every operator, and so are kept in C++.
+// Counters and metrics, which `debug.metrics` presents.
 #pragma once
 
 #include <atomic>
@@ -9,23 +9,22 @@
 
 namespace xlaplugin {
 
-// The reference stays valid for good.
-std::atomic<int64_t>& counter(const std::string& name);
-std::map<std::string, int64_t> nonzero_counters();
-void clear_counters();
-
-struct TracingTime {
+struct Metric {
   int64_t count = 0;
-  int64_t total_ns = 0;
-  std::vector<std::pair<int64_t, int64_t>> samples;  // The latest (end, duration), in a ring.
+  int64_t total = 0;
+  std::vector<std::pair<int64_t, int64_t>> samples;  // The latest (time, value), in a ring.
 };
 
-int64_t now_ns();
-void add_tracing_time(int64_t start_ns, int64_t end_ns);
-TracingTime tracing_time();
-void clear_tracing_time();
+// The references stay valid for good.
+std::atomic<int64_t>& counter(const std::string& name);
+Metric& metric(const std::string& name);
 
-// How many operators this process has recorded. Nothing clears it.
-int64_t recorded_operators();
+int64_t now_ns();
+void sample(Metric& metric, int64_t value, int64_t time_ns = now_ns());
+
+std::map<std::string, int64_t> nonzero_counters();
+std::map<std::string, Metric> sampled_metrics();
+void clear_counters();
+void clear_metrics();
 
 }  // namespace xlaplugin

@@ -7,7 +7,7 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "trace/node.h"
+#include "trace/cut.h"
 
 namespace xlaplugin {
 
@@ -36,9 +36,19 @@ inline py::object borrow(const PyRef& ref) { return py::reinterpret_borrow<py::o
 
 py::object dtype_object(c10::ScalarType dtype);
 
-// A NumPy view of the snapshot in `data`.
-py::array snapshot_of(const Data& data);
+// A contiguous NumPy array of `data.host`, which is not written to afterwards.
+py::array snapshot_of(Data& data);
 
+// Gives data that has a finished buffer a view of it as its `host`, or gives false for a failed
+// one.
+bool view_buffer(Data& data);
+
+// A read-only CPU tensor over a contiguous array.
+at::Tensor tensor_over(const py::array& array, c10::ScalarType dtype);
+
+py::object launch_of(Graph graph);
+
+void bind_interpreting(py::module_& module);
 void bind_launch(py::module_& module);
 void bind_placement(py::module_& module);
 

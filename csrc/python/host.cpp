@@ -5,9 +5,11 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/record_function.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/util/strides.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/DynamicTypes.h>
 
+#include "aten/on_host.h"
 #include "aten/recorder.h"
 #include "aten/tensors.h"
 #include "aten/untraced.h"
@@ -113,8 +115,8 @@ void read_call(Plan& plan, py::handle call, const c10::FunctionSchema& schema) {
   signature->results = static_cast<int32_t>(py::len(call.attr("results")));
   signature->effects = py::len(call.attr("checks")) > 0;
   signature->call = keep(py::reinterpret_borrow<py::object>(call));
-  plan.signature = std::move(signature);
   plan.reads = call.attr("reads").cast<std::vector<int32_t>>();
+  plan.has_all_operands = call.attr("has_all_operands").cast<bool>();
   plan.random = call.attr("random").cast<bool>();
 
   for (py::handle write : call.attr("writes")) {
@@ -141,6 +143,8 @@ void read_call(Plan& plan, py::handle call, const c10::FunctionSchema& schema) {
       plan.fresh.push_back(layout_of(result));
     }
   }
+  signature->plan = std::make_shared<Plan>(plan);  // A copy, so that neither owns itself.
+  plan.signature = std::move(signature);
 }
 
 }  // namespace
@@ -153,12 +157,42 @@ py::object dtype_object(c10::ScalarType dtype) {
   return py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(torch::getTHPDtype(dtype)));
 }
 
-py::array snapshot_of(const Data& data) {
-  py::capsule owner(new c10::Storage(data.host),
+py::array snapshot_of(Data& data) {
+  at::Tensor tensor;
+  {
+    std::lock_guard lock(trace_mutex());
+    data.owned = false;
+    tensor = tensor_of(data);
+  }
+  if (!tensor.is_contiguous()) {
+    OnHost on_host;
+    tensor = tensor.contiguous();
+  }
+  py::capsule owner(new c10::Storage(tensor.storage()),
                     [](void* storage) { delete static_cast<c10::Storage*>(storage); });
   py::dtype dtype = bridge().attr("numpy_dtype")(dtype_object(data.dtype));
   return py::array(dtype, std::vector<int64_t>(data.sizes.begin(), data.sizes.end()),
-                   data.host.data(), owner);
+                   tensor.const_data_ptr(), owner);
+}
+
+at::Tensor tensor_over(const py::array& array, c10::ScalarType dtype) {
+  auto owner = std::make_shared<PyRef>(keep(array));
+  return at::from_blob(
+      const_cast<void*>(array.data()), c10::IntArrayRef(array.shape(), array.ndim()),
+      [owner](void*) {}, at::TensorOptions(dtype).device(c10::kCPU));
+}
+
+bool view_buffer(Data& data) {
+  if (data.outcome && data.outcome->contains(data.output)) return false;
+  if (data.host || !data.buffer) return true;
+  auto array = py::array::ensure(borrow(data.buffer), py::array::c_style);
+  if (!array || data.dtype == c10::ScalarType::Undefined) return false;
+  OnHost on_host;
+  at::Tensor tensor = tensor_over(array, data.dtype);
+  std::lock_guard lock(trace_mutex());
+  data.host = tensor.storage();
+  data.strides = c10::contiguous_strides(data.sizes);
+  return true;
 }
 
 namespace host {
@@ -166,14 +200,20 @@ namespace host {
 Policy policy(const c10::OperatorHandle& op) {
   return in_python([&] {
     py::object policy = bridge().attr("policy")(operator_of(op));
-    return Policy{policy.attr("slots").cast<uint64_t>(), policy.attr("exact").cast<uint64_t>(),
-                  policy.attr("precision").cast<bool>(), policy.attr("pointwise").cast<bool>(),
-                  policy.attr("foreach").cast<bool>()};
+    return Policy{policy.attr("slots").cast<uint64_t>(),
+                  policy.attr("exact").cast<uint64_t>(),
+                  policy.attr("precision").cast<bool>(),
+                  policy.attr("pointwise").cast<bool>(),
+                  policy.attr("foreach").cast<bool>(),
+                  policy.attr("writes").cast<uint64_t>(),
+                  policy.attr("overwrites").cast<bool>(),
+                  static_cast<Policy::Way>(policy.attr("way").cast<int>())};
   });
 }
 
-std::shared_ptr<const Plan> plan(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> stack,
-                                 const Policy& policy) {
+std::shared_ptr<const Plan> plan(const std::shared_ptr<const Description>& call,
+                                 c10::ArrayRef<c10::IValue> stack, bool for_interpreter) {
+  const c10::OperatorHandle& op = call->op;
   return in_python([&] {
     // A handler's own operators would land in the middle of a capture, or of a JAX trace.
     HeldSignals signals;
@@ -182,17 +222,18 @@ std::shared_ptr<const Plan> plan(const c10::OperatorHandle& op, c10::ArrayRef<c1
     Describer describe;
     py::list arguments;
     for (size_t i = 0; i < stack.size(); ++i) {
-      arguments.append(describe(stack[i], op.schema().arguments()[i], policy.is_slot(i)));
+      arguments.append(describe(stack[i], op.schema().arguments()[i], call->policy.is_slot(i)));
     }
     py::object answer = bridge().attr("plan")(operator_of(op), arguments);
     auto plan = std::make_shared<Plan>();
+    plan->description = call;
     if (answer.is_none()) {
       plan->route = Plan::Route::kFallback;
     } else if (PyCallable_Check(answer.ptr())) {
       plan->route = Plan::Route::kRewrite;
-      plan->kernel = keep(answer);
+      plan->kernel = std::make_shared<PyRef>(keep(answer));
     } else {
-      read_call(*plan, answer, op.schema());
+      read_call(*plan, for_interpreter ? answer.attr("with_all_operands") : answer, op.schema());
     }
     return plan;
   });
@@ -218,7 +259,7 @@ void rewrite(const PyRef& kernel, const c10::OperatorHandle& op, torch::jit::Sta
 void upload(Data& data, int32_t placement) {
   in_python([&] {
     data.buffer = keep(bridge().attr("upload")(snapshot_of(data), placement));
-    data.host = {};
+    data.host = {};  // No other thread has seen it yet.
   });
 }
 
@@ -229,10 +270,8 @@ at::Tensor download(const at::Tensor& whole) {
       BelowUserModes below;
       return bridge().attr("download")(whole, tuple_of(layout.sizes));
     }();
-    auto owner = std::make_shared<PyRef>(keep(array));
-    return at::from_blob(
-        const_cast<void*>(array.data()), layout.sizes, [owner](void*) {},
-        at::TensorOptions(layout.dtype));
+    OnHost on_host;
+    return tensor_over(array, layout.dtype).view(layout.sizes);
   });
 }
 
@@ -240,6 +279,40 @@ void cut_full_trace() {
   in_python([] {
     BelowUserModes below;
     bridge().attr("cut_full_trace")();
+  });
+}
+
+bool bring_to_host(c10::ArrayRef<const at::Tensor*> tensors) {
+  return in_python([&] {
+    {
+      BelowUserModes below;
+      if (!bridge().attr("catch_up")().cast<bool>()) return false;
+    }
+    for (const at::Tensor* tensor : tensors) {
+      Value value;
+      {
+        std::lock_guard lock(trace_mutex());
+        value = cell_of(*tensor).value;
+      }
+      if (value.data() && !view_buffer(*value.data())) return false;
+    }
+    return true;
+  });
+}
+
+std::vector<at::Tensor> run_alone(Graph graph) {
+  const Plan& plan = *graph.signatures[0]->plan;
+  std::vector<c10::ScalarType> dtypes;
+  for (const Layout& layout : plan.fresh) dtypes.push_back(layout.dtype);
+  for (const auto& write : plan.writes)
+    dtypes.push_back(plan.description->operands[write.operand].dtype);
+  return in_python([&] {
+    py::object arrays = bridge().attr("run_alone")(launch_of(std::move(graph)));
+    TORCH_CHECK(!arrays.is_none(), "The operator's program has failed.");
+    std::vector<at::Tensor> outputs;
+    for (py::handle array : arrays)
+      outputs.push_back(tensor_over(array.cast<py::array>(), dtypes[outputs.size()]));
+    return outputs;
   });
 }
 

@@ -1,5 +1,8 @@
 // Cut graphs as Python sees them.
+#include "aten/at_once.h"
+#include "aten/on_host.h"
 #include "aten/tensors.h"
+#include "kernels/interpreter.h"
 #include "python/bindings.h"
 #include "trace/cut.h"
 
@@ -17,6 +20,12 @@ struct Origin {
     return found == outcome->end() ? py::none() : borrow(found->second);
   }
 };
+
+void drop_host(Data& data) {
+  c10::Storage dropped;
+  std::lock_guard lock(trace_mutex());
+  std::swap(dropped, data.host);
+}
 
 // One graph on its way through the executor.
 class Launch {
@@ -43,6 +52,7 @@ class Launch {
   // gives its index.
   py::list inputs() {
     py::list inputs(graph_.inputs.size());
+    bool has_dropped = false;
     for (size_t i = 0; i < graph_.inputs.size(); ++i) {
       Data& data = *graph_.inputs[i];
       if (data.placeholder >= 0) {
@@ -50,16 +60,20 @@ class Launch {
       } else if (!origins_[i].error().is_none()) {
         inputs[i] = py::none();
       } else if (data.buffer) {
+        // A buffer is not donated while the host has a view of it.
+        if (data.host && !data.holders) has_dropped = (drop_host(data), true);
         inputs[i] = borrow(data.buffer);
-      } else if (!std::exchange(data.sent, true)) {
-        inputs[i] = bridge().attr("send")(snapshot_of(data));
+      } else if (!std::exchange(data.sent, true) || !data.holders) {
+        inputs[i] =
+            data.counted ? py::object(snapshot_of(data)) : bridge().attr("send")(snapshot_of(data));
       } else {
         // A second use suggests many more, so now it gets a buffer of its own.
-        data.buffer = keep(bridge().attr("upload")(snapshot_of(data)));
-        data.host = {};
+        data.buffer = keep(bridge().attr("upload")(snapshot_of(data), 0, !data.counted));
+        drop_host(data);
         inputs[i] = borrow(data.buffer);
       }
     }
+    if (has_dropped) release_queued();
     return inputs;
   }
 
@@ -74,10 +88,35 @@ class Launch {
   void replace_input(size_t index, const py::object& buffer) {
     Data& data = *graph_.inputs.at(index);
     data.buffer = keep(buffer);
-    data.host = {};
+    drop_host(data);
+  }
+
+  // Gives the outputs their values with no program. The runs before it must have finished.
+  bool interpret() {
+    if (!std::ranges::all_of(graph_.inputs, [](const auto& data) { return view_buffer(*data); }))
+      return false;
+    std::vector<c10::intrusive_ptr<Data>> results;
+    {
+      py::gil_scoped_release no_gil;
+      auto outputs = xlaplugin::interpret(graph_);
+      if (!outputs) return false;
+      OnHost on_host;
+      for (at::Tensor& output : *outputs) results.push_back(data_of(std::move(output)));
+    }
+    {
+      std::lock_guard lock(trace_mutex());
+      for (size_t i = 0; i < results.size(); ++i) {
+        at::Tensor tensor = tensor_of(*results[i]);
+        results[i].reset();
+        hold(*graph_.outputs[i], std::move(tensor));
+      }
+    }
+    release();
+    return true;
   }
 
   void resolve(const py::sequence& buffers) {
+    set_runs_in_flight(true);
     for (size_t i = 0; i < graph_.outputs.size(); ++i) graph_.outputs[i]->buffer = keep(buffers[i]);
     release();
   }
@@ -109,6 +148,8 @@ class Launch {
   }
 
   bool donates() const { return graph_.donates; }
+  bool needs_compile() const { return graph_.needs_compile; }
+  size_t size() const { return graph_.signatures.size(); }
 
  private:
   void release() {
@@ -135,7 +176,9 @@ void cut(const py::object& queue, bool may_split) {
 
 bool needs_cut(const at::Tensor& tensor, bool for_effects) {
   std::lock_guard lock(trace_mutex());
-  return cell_of(tensor).is_pending() || (for_effects && !step_trace().effects.empty());
+  const Data* data = cell_of(tensor).value.data();
+  bool is_new = data && data->segment == step_trace().segment;
+  return is_new || cell_of(tensor).is_pending() || (for_effects && !step_trace().effects.empty());
 }
 
 // The buffer or snapshot in a cell that is not pending, and the error that it holds instead.
@@ -145,7 +188,7 @@ py::tuple contents(const at::Tensor& tensor) {
     std::lock_guard lock(trace_mutex());
     value = cell_of(tensor).value;
   }
-  const Data* data = value.data();
+  Data* data = value.data();
   TORCH_INTERNAL_ASSERT(data && data->placeholder < 0);
   py::object error = Origin{data->outcome, data->output}.error();
   if (!error.is_none()) return py::make_tuple(py::none(), error);
@@ -177,6 +220,8 @@ Launch pending() {
 
 }  // namespace
 
+py::object launch_of(Graph graph) { return py::cast(Launch(std::move(graph))); }
+
 void bind_launch(py::module_& module) {
   py::class_<Signature, std::shared_ptr<Signature>>(module, "Signature")
       .def_property_readonly(
@@ -198,6 +243,9 @@ void bind_launch(py::module_& module) {
              return signatures;
            })
       .def_property_readonly("donates", &Launch::donates)
+      .def_property_readonly("needs_compile", &Launch::needs_compile)
+      .def("__len__", &Launch::size)
+      .def("interpret", &Launch::interpret)
       .def("taken_from", &Launch::taken_from)
       .def("inputs", &Launch::inputs)
       .def("placements", &Launch::placements)
@@ -215,6 +263,10 @@ void bind_launch(py::module_& module) {
   module.def("checks_so_far", [] {
     std::lock_guard lock(trace_mutex());
     return step_trace().checks_of_this_thread();
+  });
+  module.def("has_pending", [] {
+    std::lock_guard lock(trace_mutex());
+    return !step_trace().cells.empty();
   });
   module.def("needs_cut", needs_cut);
   module.def("contents", contents);

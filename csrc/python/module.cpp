@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "aten/at_once.h"
 #include "aten/observation.h"
 #include "aten/recorder.h"
 #include "aten/statistics.h"
@@ -27,13 +28,19 @@ void install(py::object bridge, const std::vector<std::string>& operators) {
                  [] {
                    trace_mutex().unlock();
                    stop_releasing();
+                   set_execution(Execution::kCompile);  // Python then refuses a read.
                  });
 }
 
-// In a forked child, where the destructors of `objects` and of XLA's statics would wait for threads
-// that only the parent has.
+// For an exit that cannot wait for XLA's threads: a forked child lacks them, and a compile in the
+// background may need minutes. The destructors of `objects` and of XLA's statics would wait.
 void abandon_at_exit(py::object objects) {
   objects.release();
+  // Python ends a thread that asks for the GIL from now on, and inside jaxlib that is fatal.
+  std::set_terminate([] {
+    while (gettid() != getpid()) pause();
+    std::abort();
+  });
   on_exit(
       [](int status, void*) {
         std::fflush(nullptr);
@@ -54,17 +61,22 @@ PYBIND11_MODULE(_C, module) {
 
   module.def("counters", nonzero_counters);
   module.def("clear_counters", clear_counters);
-  module.def("clear_tracing_time", clear_tracing_time);
-  module.def("tracing_time", [] {
-    TracingTime time = tracing_time();
-    return py::make_tuple(time.count, time.total_ns, time.samples);
+  module.def("clear_metrics", clear_metrics);
+  module.def("count", [](const std::string& name) { ++counter(name); });
+  module.def("sample", [](const std::string& name, int64_t value) { sample(metric(name), value); });
+  module.def("metrics", [] {
+    py::dict all;
+    for (const auto& [name, metric] : sampled_metrics()) {
+      all[py::str(name)] = py::make_tuple(metric.count, metric.total, metric.samples);
+    }
+    return all;
   });
 
   module.attr("LINE_BITS") = kLineBits;
   module.attr("SCOPE_BITS") = kScopeBits;
-  module.def("recorded_operators", recorded_operators);
+  module.def("activity", activity);
   module.def("exchange_scope", exchange_scope);
-  module.def("watch_fallbacks", watch_fallbacks);
+  module.def("set_watched", set_watched);
   module.def("current_fallback", current_fallback);
   module.def("take_fallbacks", [] {
     py::list all;
@@ -81,6 +93,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("signals_are_waiting", &HeldSignals::are_waiting);
 
   bind_launch(module);
+  bind_interpreting(module);
   bind_placement(module);
 }
 

@@ -13,7 +13,7 @@ py::object peek(const at::Tensor& tensor) {
     std::lock_guard lock(trace_mutex());
     if (const Cell& cell = cell_of(tensor); cell.is_whole(geometry_of(tensor))) value = cell.value;
   }
-  const Data* data = value.data();
+  Data* data = value.data();
   if (!data || (data->outcome && data->outcome->contains(data->output))) return py::none();
   if (data->buffer) return borrow(data->buffer);
   return data->host ? py::object(snapshot_of(*data)) : py::none();

@@ -22,7 +22,7 @@ void delete_cell(void* pointer) {
 struct CellAllocator final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t nbytes) override {
     int64_t live = live_bytes += static_cast<int64_t>(nbytes);
-    if (live > peak_bytes) peak_bytes = live;
+    if (live > peak_bytes && !is_rehearsing()) peak_bytes = live;
     auto* cell = new Cell(nbytes);
     return {cell, cell, delete_cell, xla_device()};
   }

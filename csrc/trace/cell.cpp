@@ -10,8 +10,6 @@
 namespace xlaplugin {
 namespace {
 
-enum Access : int64_t { kBlank, kRead, kWrite, kRestore };
-
 constexpr size_t kMaxAccessSignatures = 1 << 14;
 
 struct Axis {
@@ -29,17 +27,6 @@ c10::SmallVector<Axis, 6> axes_of(const Geometry& view) {
   return axes;
 }
 
-bool covers(const Geometry& view, size_t nbytes) {
-  if (view.offset != 0 || view.conj || view.neg) return false;
-  auto axes = axes_of(view);
-  int64_t count = 1;
-  for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) {
-    if (axis->stride != count) return false;
-    count *= axis->size;
-  }
-  return count * c10::elementSize(view.dtype) == nbytes;
-}
-
 // Whether the view is a rectangular block of the storage, once that is reshaped by the view's own
 // strides. This depends on the offset, which the lowering may only learn at run time.
 bool is_block(const Geometry& view, size_t nbytes) {
@@ -49,15 +36,6 @@ bool is_block(const Geometry& view, size_t nbytes) {
     if (outer % axis.stride != 0) return false;
     if (view.offset % outer / axis.stride + axis.size > outer / axis.stride) return false;
     outer = axis.stride;
-  }
-  return true;
-}
-
-bool matches(const Geometry& view, const Layout& layout) {
-  if (view.offset != 0 || view.conj || view.neg || view.dtype != layout.dtype) return false;
-  if (!view.sizes.equals(layout.sizes)) return false;
-  for (size_t i = 0; i < view.sizes.size(); ++i) {
-    if (view.sizes[i] > 1 && view.strides[i] != layout.strides[i]) return false;
   }
   return true;
 }
@@ -93,13 +71,6 @@ std::shared_ptr<const Signature> signature_of(Access access, const Geometry& vie
 
 Value blank(const Geometry& view) { return current_trace().add(signature_of(kBlank, view), {}); }
 
-Layout flat(c10::ScalarType dtype, size_t nbytes) {
-  if (nbytes % c10::elementSize(dtype) != 0) dtype = c10::ScalarType::Byte;
-  return {dtype, {static_cast<int64_t>(nbytes / c10::elementSize(dtype))}, {1}};
-}
-
-Geometry whole(const Layout& layout) { return {layout.dtype, layout.sizes, layout.strides}; }
-
 // XLA may change the bits of these while it only moves them: a bool is 0 or 1, and a narrow float
 // can pass through float32, which rewrites NaNs. So they never carry the bytes of another dtype.
 bool alters_bits(c10::ScalarType dtype) {
@@ -116,6 +87,31 @@ void as_integers(Geometry& view, Value& written) {
 }
 
 }  // namespace
+
+bool covers(const Geometry& view, size_t nbytes) {
+  if (view.offset != 0 || view.conj || view.neg) return false;
+  auto axes = axes_of(view);
+  int64_t count = 1;
+  for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) {
+    if (axis->stride != count) return false;
+    count *= axis->size;
+  }
+  return count * c10::elementSize(view.dtype) == nbytes;
+}
+
+bool matches(const Geometry& view, const Layout& layout) {
+  if (view.offset != 0 || view.conj || view.neg || view.dtype != layout.dtype) return false;
+  if (!view.sizes.equals(layout.sizes)) return false;
+  for (size_t i = 0; i < view.sizes.size(); ++i) {
+    if (view.sizes[i] > 1 && view.strides[i] != layout.strides[i]) return false;
+  }
+  return true;
+}
+
+Layout flat(c10::ScalarType dtype, size_t nbytes) {
+  if (nbytes % c10::elementSize(dtype) != 0) dtype = c10::ScalarType::Byte;
+  return {dtype, {static_cast<int64_t>(nbytes / c10::elementSize(dtype))}, {1}};
+}
 
 Cell::~Cell() {
   std::lock_guard lock(trace_mutex());
@@ -178,7 +174,9 @@ void Cell::protect() {
 }
 
 void Cell::set(Value next) {
-  auto& cells = step_trace().cells;
+  Trace& trace = step_trace();
+  auto& cells = trace.cells;
+  if (std::exchange(segment, 0) == trace.segment) trace.taped[taped_index].is_current = false;
   bool pending = next && !next.data() && !is_capturing();
   if (Data* data = next.data()) ++data->holders;
   if (Data* data = value.data()) --data->holders;

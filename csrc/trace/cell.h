@@ -23,6 +23,23 @@ struct Geometry {
   bool neg = false;
 };
 
+// Whether the view addresses each byte of a storage of this size once, as it is stored.
+bool covers(const Geometry& view, size_t nbytes);
+
+// Whether the view is all of a value that lies as `layout` says.
+bool matches(const Geometry& view, const Layout& layout);
+
+inline Geometry whole(const Layout& layout) { return {layout.dtype, layout.sizes, layout.strides}; }
+Layout flat(c10::ScalarType dtype, size_t nbytes);
+
+// A cell as a tape knows it: as it was when a call that ran at once first used it.
+struct TapedCell {
+  size_t nbytes;
+  uint64_t serial = 0;  // Of its data. A blank cell has 0.
+  Layout layout;
+  bool is_current = true;  // The cell is alive, and holds what the tape says.
+};
+
 // Every member needs the trace lock, except the destructor, which takes it.
 struct Cell {
   explicit Cell(size_t nbytes) : nbytes(nbytes) {}
@@ -50,7 +67,7 @@ struct Cell {
   Value value;    // Null until the first write; a blank cell reads as zeros.
   Layout layout;  // Where the elements of `value` lie. It covers the storage, without gaps.
 
-  // How its values are spread over devices, as an index into `_executor.placements`. 0 is no mark.
+  // How its values are spread over devices, as an index into `_runtime.placements`. 0 is no mark.
   int32_t placement = 0;
 
   // The data that a pending write replaced. The run may build the new value in its buffer.
@@ -64,7 +81,9 @@ struct Cell {
   std::vector<Earlier> history;
 
   int64_t pending_index = -1;  // In the step's list of cells.
-  uint64_t stamp = 0;          // Scratch space, to find a cell that one call uses twice.
+  uint64_t segment = 0;        // If it is the step's present one, `taped_index` is valid.
+  int32_t taped_index = 0;
+  uint64_t stamp = 0;  // Scratch space, to find a cell that one call uses twice.
 };
 
 }  // namespace xlaplugin

@@ -152,6 +152,7 @@ std::vector<Graph> cut_step(bool may_split) {
     while (count < nodes.size() && piece_of(nodes[count]) == piece_of(nodes[0])) ++count;
     const Node* last = nodes[count - 1];
     graphs.push_back(cutter.open(nodes.slice(0, count)));
+    graphs.back().needs_compile = trace.needs_compile;
     // A later piece might still need an input, so pieces donate nothing.
     cutter.close(graphs.back(), last->number + last->signature->results,
                  length ? std::vector<Cell*>{} : cells);

@@ -20,6 +20,7 @@ struct Graph {
   std::vector<c10::intrusive_ptr<Data>> inputs;
   std::vector<c10::intrusive_ptr<Data>> outputs;  // They have no buffer until the graph is run.
   bool donates = false;
+  bool needs_compile = false;
   std::shared_ptr<Outcome> outcome = std::make_shared<Outcome>();
 };
 

@@ -7,6 +7,7 @@
 #include <c10/util/SmallVector.h>
 #include <c10/util/intrusive_ptr.h>
 
+#include <atomic>
 #include <memory>
 #include <unordered_map>
 
@@ -24,6 +25,8 @@ struct KeyHash {
   }
 };
 
+struct Plan;
+
 // All that nodes of one kind share: the operator, its static arguments, and the shapes and dtypes
 // of its operands. Nodes with equal ids lower to the same code.
 struct Signature {
@@ -32,7 +35,11 @@ struct Signature {
   bool effects = false;  // Runs even if nobody holds its results, as an index check must.
   PyRef call;            // An ATen call's `_lowering.call.Call`.
   Key access;            // A storage access, as `_lowering.storage.decode` reads it.
+  std::shared_ptr<const Plan> plan;  // Of an ATen call, for the interpreter.
 };
+
+// The first word of a signature's `access`.
+enum Access : int64_t { kBlank, kRead, kWrite, kRestore };
 
 struct Node;
 struct Data;
@@ -58,7 +65,7 @@ struct Node : c10::intrusive_ptr_target {
   Values operands;
   Scalars scalars;
   int64_t position = 0;  // In the order of recording, which is a topological order.
-  int32_t site = 0;      // The user's line, as an index into `_sites`.
+  int32_t site = 0;      // The user's line, as `_base/call_sites.py` numbers it.
 
   // Scratch space of the graph walk numbered `walk`.
   uint64_t walk = 0;
@@ -68,20 +75,27 @@ struct Node : c10::intrusive_ptr_target {
 // The errors of one run, by output. Guarded by the GIL, and empty unless something failed.
 using Outcome = std::unordered_map<int32_t, PyRef>;
 
-// A value that needs no computing: it was uploaded, or a run has produced or will produce it.
+// A value that needs no computing: it was uploaded or interpreted, or a run will have produced it.
 struct Data : Node {
   Data(c10::ScalarType dtype, c10::IntArrayRef sizes) : dtype(dtype), sizes(sizes) {}
 
-  const c10::ScalarType dtype;
-  const c10::DimVector sizes;
+  c10::ScalarType dtype;
+  c10::DimVector sizes;
   int32_t holders = 0;       // Cells that have this value. With none, its buffer may be donated.
   int32_t placement = 0;     // Of an output: the mark of a cell that holds it.
   int32_t placeholder = -1;  // In a capture, which of the operands this stands for.
 
-  // Guarded by the GIL once the node is shared.
-  c10::Storage host;  // A contiguous snapshot, until `buffer` replaces it.
+  uint64_t serial = 0;   // Names its present contents on a tape. 0 until one asks.
+  uint64_t segment = 0;  // That in which it was computed at once, if it was.
+
+  // The value in the host's memory, on the device, or both. Once the node is shared, a change of
+  // `host` needs the trace lock and the GIL, and one of `buffer` the GIL.
+  c10::Storage host;
+  c10::DimVector strides;  // Of `host`, which they cover without gaps.
   PyRef buffer;
-  bool sent = false;  // `host` has been an argument of a run.
+  std::atomic<bool> owned = false;  // Only this node has ever seen `host`, so it may be written to.
+  bool sent = false;                // `host` has been an argument of a run.
+  bool counted = false;             // Sending it is no transfer for the metrics.
   std::shared_ptr<Outcome> outcome;
   int32_t output = 0;
 };

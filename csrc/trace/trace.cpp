@@ -9,6 +9,8 @@ constexpr size_t kNodesInAnIrregularPiece = 1 << 11;
 
 thread_local std::vector<std::unique_ptr<Trace>> captures;
 
+thread_local Trace* rehearsed = nullptr;
+
 thread_local struct {
   uint64_t cuts = 0;
   int32_t count = 0;
@@ -53,7 +55,7 @@ Value Trace::add(std::shared_ptr<const Signature> signature, Values operands, Sc
   ids.push_back(signature->id);
   if (signature->effects) {
     effects.push_back(node);
-    if (captures.empty()) last_check = {cuts, static_cast<int32_t>(effects.size())};
+    if (captures.empty() && !rehearsed) last_check = {cuts, static_cast<int32_t>(effects.size())};
   }
   node->signature = std::move(signature);
   node->operands = std::move(operands);
@@ -80,6 +82,7 @@ bool Trace::is_full() {
 }
 
 int32_t Trace::checks_of_this_thread() const {
+  if (rehearsed) return static_cast<int32_t>(effects.size());
   return last_check.cuts == cuts ? last_check.count : 0;
 }
 
@@ -88,14 +91,21 @@ void Trace::clear() {
   continued = ids.size() >= kMaxNodes;
   ids.clear();
   effects.clear();
+  needs_compile = false;
   uploaded_bytes = 0;
   limit = kMaxNodes;
 }
 
 Trace& step_trace() {
   static auto& trace = *new Trace;
-  return trace;
+  return rehearsed ? *rehearsed : trace;
 }
+
+Rehearsal::Rehearsal() { rehearsed = &trace_; }
+
+Rehearsal::~Rehearsal() { rehearsed = nullptr; }
+
+bool is_rehearsing() { return rehearsed; }
 
 void begin_capture() { captures.push_back(std::make_unique<Trace>()); }
 

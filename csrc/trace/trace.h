@@ -5,11 +5,9 @@
 #include <mutex>
 #include <vector>
 
-#include "trace/node.h"
+#include "trace/cell.h"
 
 namespace xlaplugin {
-
-struct Cell;
 
 // Guards every cell, node and trace. Whoever holds it must not take the GIL or drop an xla tensor.
 std::mutex& trace_mutex();
@@ -37,6 +35,12 @@ struct Trace {
   bool continued = false;  // The last cut came from the limit, so this is more of a long loop.
   bool eager = false;      // Every operator fills the trace.
 
+  bool needs_compile = false;  // It has a node that is worth nothing but in a program.
+
+  // A segment lasts from one step end, or read of a new value, to the next. See aten/tape.h.
+  uint64_t segment = 1;
+  std::vector<TapedCell> taped;
+
   // Uploads wait on the host, for a mark that says where they go. Read without the lock.
   std::atomic<bool> sharded{false};
 
@@ -52,6 +56,19 @@ Trace& step_trace();
 void begin_capture();
 std::unique_ptr<Trace> end_capture();
 bool is_capturing();
+
+// While this lives, the thread has a step of its own. It must touch only cells that were made for
+// it, and drop them before the end.
+class Rehearsal {
+ public:
+  Rehearsal();
+  Rehearsal(const Rehearsal&) = delete;
+  ~Rehearsal();
+
+ private:
+  Trace trace_;
+};
+bool is_rehearsing();
 
 // The innermost capture of this thread, or else the step's trace.
 Trace& current_trace();

@@ -13,6 +13,8 @@ import expectations
 import samples
 import torch
 from samples import Sample, moved, tensors
+from support import running
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_xlaplugin
@@ -23,6 +25,16 @@ from torch_xlaplugin.distributed import spmd
 SAMPLES = 3
 
 sharding_seed = 0
+
+# How the forward pass runs, and how the backward pass does.
+WAYS = {
+    "compile": ("compile", "compile"),
+    "interpret": ("interpret", "interpret"),
+    "recorded": ("recorded", "recorded"),
+    "compiled-forward": ("compile", "interpret"),
+    "compiled-backward": ("interpret", "compile"),
+}
+way = "compile"
 
 
 class Verdict(NamedTuple):
@@ -66,7 +78,8 @@ def _gradients(info, sample, expected):
         torch.randn(result.shape, dtype=kind, generator=generator).to(result.device, result.dtype)
         for result, kind in zip(results, kinds, strict=True)
     ]
-    return torch.autograd.grad(results, inputs, weights, materialize_grads=True)
+    with running(WAYS[way][1]):
+        return torch.autograd.grad(results, inputs, weights, materialize_grads=True)
 
 
 class Mode(NamedTuple):
@@ -164,13 +177,34 @@ def _compare(info, mode, sample, actual, expected):
     comparison.assert_same_values(info, comparable(actual), comparable(expected), in_float64)
 
 
+class _Handovers(TorchDispatchMode):
+    """Only an operator with several results can give its backward pass more than a user sees."""
+
+    found = False
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.found |= len(op._schema.returns) > 1
+        return op(*args, **kwargs or {})
+
+
+def _hands_over(info, references):
+    with _Handovers() as handovers:
+        for sample, _ in references:
+            _forward(info, moved(sample, "cpu"), None)
+    return handovers.found
+
+
 def _check_values(info, mode, count):
     references, is_random = _references(info, mode, count)
-    if not references:
+    if not references or (len(set(WAYS[way])) > 1 and not _hands_over(info, references)):
         return Verdict("none")
     shapes_only = is_random or info.full_name in expectations.SHAPES_ONLY
     sample, results = None, []
     try:
+        if way == "recorded":
+            for sample, expected in references:
+                MODES[mode].run(info, _to_device(info, sample), expected)
+            torch_xlaplugin.sync()
         # All are recorded before the first read, so that they cost one compile.
         for sample, expected in references:
             results.append(MODES[mode].run(info, _to_device(info, sample), expected))
@@ -234,7 +268,8 @@ def check(info, mode, count=SAMPLES):
     log.addHandler(reasons)
     try:
         # The lowering of `cat` is what is on trial, so the host may not stand in for it.
-        with warnings.catch_warnings(action="ignore"), mock.patch.object(joins, "MAX_BYTES", -1):
+        no_joins = mock.patch.object(joins, "MAX_BYTES", -1)
+        with warnings.catch_warnings(action="ignore"), no_joins, running(WAYS[way][0]):
             verdict = _check_errors(info) if mode == "errors" else _check_values(info, mode, count)
     finally:
         log.removeHandler(reasons)

@@ -45,6 +45,7 @@ def describe(record):
 
 def work(options):
     # The supervisor has no use for the device or the database, which take seconds to load.
+    sys.path.append(str(Path(__file__).parents[1]))
     import harness
     import samples
 
@@ -62,7 +63,7 @@ def work(options):
     if not names:
         sys.exit(f"No operator of op_db matches {' '.join(options.operators)}.")
     done = {case for case, record in read(options.log).items() if record["status"] != "begun"}
-    harness.sharding_seed = options.sharded
+    harness.sharding_seed, harness.way = options.sharded, options.way
     gc.freeze()  # Or each collection walks the whole database.
 
     def note(name, mode, verdict):
@@ -117,6 +118,7 @@ def main():
     parser.add_argument("-n", "--samples", type=int, default=3, help="for each operator and mode")
     parser.add_argument("--quick", action="store_true", help="compile without LLVM's optimiser")
     parser.add_argument("--sharded", type=int, metavar="SEED", help="split operands over 4 devices")
+    parser.add_argument("--way", default="compile", help="interpret, recorded, ...: see harness.py")
     parser.add_argument("--log", type=Path, help="keep the verdicts here, and skip those it has")
     parser.add_argument("--write", type=Path, help="write the report to this Markdown file")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)

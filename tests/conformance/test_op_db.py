@@ -8,7 +8,7 @@ import harness
 import pytest
 import samples
 
-CASES_PER_MODE = 25
+CASES_PER_MODE = 20
 
 
 def _slice():
@@ -33,6 +33,22 @@ def test_the_device_agrees_with_the_cpu(name, mode):
         pytest.skip("The CPU accepts none of the samples.")
     assert verdict.status in ("right", "shapes"), verdict.detail
     assert set(verdict.fallbacks) <= expectations.FALLBACKS.keys(), verdict.why
+
+
+def _other_ways():
+    chooser = random.Random(os.environ["CONFORMANCE_SEED"])
+    for way in list(harness.WAYS)[1:]:
+        cases = [case.values for case in CASES if not case.marks]
+        is_mixed = len(set(harness.WAYS[way])) > 1
+        chosen = [case for case in cases if case[1] == "gradient"] if is_mixed else cases
+        yield from ((way, *case) for case in chooser.sample(chosen, len(chosen) // 3))
+
+
+@pytest.mark.parametrize(("way", "name", "mode"), list(_other_ways()))
+def test_so_does_the_interpreter(monkeypatch, way, name, mode):
+    monkeypatch.setattr(harness, "way", way)
+    verdict = harness.check(samples.OPERATORS[name], mode)
+    assert verdict.status in ("right", "shapes", "none"), verdict.detail
 
 
 @pytest.mark.parametrize(

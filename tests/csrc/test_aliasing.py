@@ -1,8 +1,10 @@
 import pytest
 import torch
-from support import XLA, assert_close, assert_like_eager
+from support import XLA, assert_close, assert_like_eager, every_way
 
 import torch_xlaplugin as xla
+
+pytestmark = every_way
 
 VIEWS = {
     "row": lambda x: x[2],

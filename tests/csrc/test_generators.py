@@ -3,11 +3,13 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import XLA, assert_close, samples
+from support import XLA, assert_close, every_way, samples
 from torch.utils.checkpoint import checkpoint
 
 import torch_xlaplugin as xla
 import torch_xlaplugin.core.xla_model as xm
+
+pytestmark = every_way
 
 
 def draw(generator=None):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import XLA, assert_close, assert_like_eager, twins
+from support import XLA, assert_close, assert_like_eager, every_way, twins
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_xlaplugin as xla
+
+pytestmark = every_way
 
 
 def test_inference_mode_keeps_eagers_rules():

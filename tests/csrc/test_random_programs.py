@@ -1,15 +1,17 @@
 """Random programs of views, writes, dtype changes, cuts and reads must do what the CPU does.
+They switch between the ways to run at random points.
 
 This is the guard for the storage design and for buffer donation.
 """
 
+import contextlib
 import copy
 import os
 
 import torch
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
-from support import XLA
+from support import WAYS, XLA, running
 
 import torch_xlaplugin as xla
 
@@ -87,7 +89,7 @@ WRITES = {
     "masked": lambda x, y, n: x.masked_fill_(x > n % 9, 1),
     "foreach": lambda x, y, n: torch._foreach_add_([x, x], 1),
 }
-EVENTS = ["cut", "cut", "read", "hold", "drop"]
+EVENTS = ["cut", "cut", "read", "hold", "drop", "switch"]
 
 _number = st.integers(0, 209)
 _action = st.one_of(*(st.sampled_from(list(names)) for names in (MAKES, WRITES, EVENTS)))
@@ -109,8 +111,16 @@ def _assert_same(actual, expected):
     database=None,
     suppress_health_check=list(HealthCheck),
 )
-@given(_starts, _steps)
-def test_random_programs_match_the_cpu(starts, steps):
+@given(_starts, _steps, st.sampled_from(WAYS))
+def test_random_programs_match_the_cpu(starts, steps, first_way):
+    # A second time, since only a call that has run before can be recorded for the interpreter.
+    for _ in range(2):
+        with contextlib.ExitStack() as ways:
+            ways.enter_context(running(first_way))
+            _play(starts, steps, ways)
+
+
+def _play(starts, steps, ways):
     tensors = [torch.arange(torch.Size(shape).numel()).view(shape).to(d) for shape, d in starts]
     pairs = [(tensor, tensor.to(XLA)) for tensor in tensors]
     held = []
@@ -118,6 +128,9 @@ def test_random_programs_match_the_cpu(starts, steps):
         (x, xla_x), (y, xla_y) = pairs[-1 - first % len(pairs)], pairs[second % len(pairs)]
         if action == "cut":
             xla.sync()
+        elif action == "switch":
+            ways.close()
+            ways.enter_context(running(WAYS[n % len(WAYS)]))
         elif action == "read":
             _assert_same(xla_x, x)
         elif action == "hold":

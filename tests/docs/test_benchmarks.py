@@ -89,3 +89,13 @@ def test_the_command_starts_from_an_empty_cache_and_checks_the_loss(tmp_path, mo
     eager, lazy = json.loads((tmp_path / "all.json").read_text())["decoder_decode"].values()
     assert lazy["check"] == pytest.approx(eager["check"], rel=2e-3) and lazy["agrees"]
     assert not (tmp_path / "users").exists()
+
+
+def test_a_job_counts_only_if_its_result_is_eagers(benchmarks, monkeypatch):
+    from benchmarks import jobs
+
+    turns = iter([[2, 1.0], [1, 1.0], [8, 1.0], [4, 1.0], [1, 1.0], [9, 1.0], [1, 1.0], [1, 1.1]])
+    monkeypatch.setattr(jobs, "in_a_new_process", lambda name, device: next(turns))
+    assert jobs.row("ragged", 3).endswith("| 2.00 | 4.00 | 2.00 |")
+    with pytest.raises(SystemExit, match="is not eager's"):
+        jobs.row("ragged", 1)

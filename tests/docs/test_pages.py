@@ -7,7 +7,6 @@ would install something or run these tests are run with `--dry-run`.
 
 import os
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -34,13 +33,11 @@ def blocks(page):
 
 
 def run(folder, *command):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     environment = os.environ | {
         "CLONE": str(ROOT),
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-        "PET_MASTER_PORT": str(port),
         "PJRT_DEVICE": "CPU",
+        "XLA_EXECUTION": "",  # As users have it.
     }
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

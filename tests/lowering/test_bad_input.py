@@ -3,9 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import XLA, samples
+from support import XLA, every_way, samples
 
 import torch_xlaplugin as xla
+
+pytestmark = every_way
 
 MISTAKES = {
     "broadcast": lambda x: x + x.t(),

@@ -1,8 +1,10 @@
 import pytest
 import torch
-from support import XLA, assert_close
+from support import XLA, assert_close, every_way
 
 from torch_xlaplugin.debug import metrics
+
+pytestmark = every_way
 
 
 @torch.library.custom_op("fallback_test::cube", mutates_args=(), device_types="cpu")

@@ -5,9 +5,11 @@ import pickle
 import pytest
 import safetensors.torch
 import torch
-from support import XLA, assert_close, samples
+from support import XLA, assert_close, every_way, samples
 
 import torch_xlaplugin as xla
+
+pytestmark = every_way
 
 
 def reloaded(data, options=None, **load):

@@ -1,8 +1,10 @@
 import pytest
 import torch
-from support import XLA, samples
+from support import XLA, every_way, samples
 
 from torch_xlaplugin.debug import metrics
+
+pytestmark = every_way
 
 
 def test_a_tensor_knows_its_device():

@@ -2,11 +2,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from support import XLA, assert_close
+from support import XLA, assert_close, every_way
 
 import torch_xlaplugin as xla
 from torch_xlaplugin._torch.dlpack import _device_copy
 from torch_xlaplugin.utils import dlpack
+
+pytestmark = every_way
 
 
 def test_other_libraries_take_a_pending_view():

@@ -2,10 +2,12 @@ import copy
 
 import pytest
 import torch
-from support import XLA, assert_close, twins
+from support import XLA, assert_close, every_way, twins
 from torch import nn
 
 from torch_xlaplugin.debug import metrics
+
+pytestmark = every_way
 
 
 def test_moving_a_module_keeps_its_parameters_and_their_ties():

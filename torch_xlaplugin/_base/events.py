@@ -32,6 +32,7 @@ class Kind(enum.StrEnum):
     GRAPH = "new graph"
     COMPILE = "compile"
     DISPATCH = "dispatch"
+    INTERPRET = "interpret"  # Its values are `operators`, `why`, and maybe what was `new`.
     WAIT = "wait for device"
     UPLOAD = "transfer to device"
     DOWNLOAD = "transfer from device"
@@ -44,6 +45,7 @@ class Kind(enum.StrEnum):
 
 
 CALLS = frozenset({Kind.MARK, Kind.AUTOMATIC, Kind.READ, Kind.SYNCHRONIZE, Kind.FULL, Kind.FLUSH})
+RUNS = frozenset({Kind.DISPATCH, Kind.INTERPRET})
 
 
 @dataclass(slots=True, eq=False)
@@ -57,7 +59,7 @@ class Event(Generic[_Program]):
     call: "Event[_Program] | None" = None  # The call that this is part of.
     program: _Program = None  # type: ignore[assignment]  # Of a graph, compile, dispatch or run.
     sites: list[int] | None = None  # Of the nodes of a run.
-    values: dict[str, Any] | None = None  # Of a scope.
+    values: dict[str, Any] | None = None  # Of a scope, or of an interpreted run.
 
     @property
     def duration(self) -> int:
@@ -84,7 +86,7 @@ def subscribe(listener: Listener) -> None:
     with _lock:
         _collect_fallbacks()
         listeners += (listener,)
-        _C.watch_fallbacks(True)
+        _C.set_watched(True)
 
 
 def unsubscribe(listener: Listener) -> None:
@@ -92,7 +94,7 @@ def unsubscribe(listener: Listener) -> None:
     with _lock:
         _collect_fallbacks()
         listeners = tuple(other for other in listeners if other != listener)
-        _C.watch_fallbacks(bool(listeners))
+        _C.set_watched(bool(listeners))
 
 
 def publish(event: Event) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch_xlaplugin._base import events
-from torch_xlaplugin._executor import executor, steps
+from torch_xlaplugin._executor import execution, executor, steps
 from torch_xlaplugin._lowering.graph import Graph
 
 
@@ -37,6 +37,7 @@ def _graphs_run(watching: bool) -> Iterator[list[Graph]]:
         if watching:
             events.subscribe(note)
             stack.callback(events.unsubscribe, note)
+            stack.enter_context(execution.compiling())  # Only a program shows its graph.
         yield graphs
 
 

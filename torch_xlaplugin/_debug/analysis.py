@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from torch_xlaplugin._base.events import CALLS, Kind
+from torch_xlaplugin._base.events import CALLS, RUNS, Kind
 from torch_xlaplugin._debug import costs
 from torch_xlaplugin._debug.timeline import Spans, steps_of
 from torch_xlaplugin._executor.programs import Event
@@ -35,6 +35,16 @@ def cause_of(call: Event | None) -> Row:
     return {"cause": cause, "line": str(call.line)}
 
 
+def operators_in(run: Event) -> int:
+    return run.values["operators"] if run.values else len(run.program.graph.nodes)
+
+
+def way_of(run: Event) -> Row:
+    if run.values:
+        return {"way": "interpreted", "why": run.values["why"]}
+    return {"way": "compiled", "why": None}
+
+
 class Recording:
     def __init__(self, events: Sequence[Event], start: int, end: int) -> None:
         self.start, self.end = start, end
@@ -42,9 +52,11 @@ class Recording:
         self._ends = [step.end for step in self.steps]
         self.events = defaultdict(list, grouped(events, lambda event: event.kind))
         self.busy = Spans(self.events[Kind.RUN])
-        self.compiling = Spans(self.events[Kind.COMPILE])
+        # A compile in the background is part of no call, and holds nobody up.
+        self.compiling = Spans(event for event in self.events[Kind.COMPILE] if event.call)
         self.waiting = Spans(self.events[Kind.WAIT])
-        self.dispatches = grouped(self.events[Kind.DISPATCH], lambda event: event.call)
+        self.runs = sorted((e for e in events if e.kind in RUNS), key=lambda event: event.end)
+        self.dispatches = grouped(self.runs, lambda event: event.call)
         self.calls = sorted((e for e in events if e.kind in CALLS), key=lambda event: event.end)
         self.reads = [call for call in self.events[Kind.READ] if not call.name]
 
@@ -70,7 +82,7 @@ class Recording:
         for name, kinds in parts.items():
             covered += (e for kind in kinds for e in self.events[kind] if e.thread in looping)
             layers[name] = Spans(covered)
-        runs = grouped(self.events[Kind.DISPATCH], lambda event: self.step_at(event.end))
+        runs = grouped(self.runs, lambda event: self.step_at(event.end))
 
         rows = []
         for index, (start, end, _) in enumerate(self.steps):
@@ -79,25 +91,23 @@ class Recording:
             for name, spans in layers.items():
                 total = spans.within(start, end)
                 row[name], counted = (total - counted) / 1e9, total
-            busy = self.busy.within(start, end)
-            row["python"] = (end - start - counted) / 1e9
+            own = sum(run.duration for run in runs[index] if run.kind is Kind.INTERPRET)
+            own = min(own, end - start - counted)
+            busy = min(self.busy.within(start, end) + own, end - start)
+            row["interpreting"], row["python"] = own / 1e9, (end - start - counted - own) / 1e9
             row["device_busy"], row["device_idle"] = busy / 1e9, (end - start - busy) / 1e9
             row["runs"] = [
-                cause_of(run.call) | {"graph": run.program.graph.hash} for run in runs[index]
+                cause_of(run.call) | way_of(run) | {"graph": run.program and run.program.graph.hash}
+                for run in runs[index]
             ]
             rows.append(row)
         return rows
 
     def run_rows(self) -> list[Row]:
-        counts = Counter(tuple(cause_of(e.call).values()) for e in self.events[Kind.DISPATCH])
+        counts = Counter(tuple((cause_of(run.call) | way_of(run)).items()) for run in self.runs)
         return [
-            {
-                "cause": cause,
-                "line": line,
-                "runs": count,
-                "per_step": count / len(self.steps or [0]),
-            }
-            for (cause, line), count in counts.most_common()
+            dict(kind) | {"runs": count, "per_step": count / len(self.steps or [0])}
+            for kind, count in counts.most_common()
         ]
 
     def read_rows(self) -> list[Row]:

@@ -57,7 +57,7 @@ def _stats(event: Event) -> dict[str, Any]:
         stats["source"] = str(event.line)
     if event.program:
         stats["graph"] = event.program.graph.hash
-    if event.kind is Kind.DISPATCH:
+    if event.kind in events.RUNS:
         stats |= cause_of(event.call)
     if event.kind is Kind.COMPILE and event.program.change:
         stats["difference"] = event.program.change.text
@@ -179,6 +179,8 @@ class Capture:
         for event in self._events:
             if event.kind is Kind.RUN:
                 line, name = own_line("Device runs", 0), f"run {event.program.graph.hash[:8]}"
+            elif event.kind is Kind.INTERPRET:
+                line, name = own_line("Interpreted runs", 0), event.kind.value
             elif event.kind in (Kind.SCOPE, Kind.STEP_SCOPE):
                 line, name = own_line("Scopes", event.thread), event.name
             elif event.kind in (Kind.GRAPH, Kind.OPTIMIZER):

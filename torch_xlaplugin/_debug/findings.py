@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch_xlaplugin._base.call_sites import Line
 from torch_xlaplugin._base.events import Kind
-from torch_xlaplugin._debug.analysis import Recording, grouped, seconds
+from torch_xlaplugin._debug.analysis import Recording, grouped, operators_in, seconds
 from torch_xlaplugin._debug.sampler import Stall
 from torch_xlaplugin._executor.programs import Event
 
@@ -27,6 +27,8 @@ _FIXES = {
     "example into the data loader.",
     "slow_input": "Prepare batches while the device works: give the DataLoader num_workers > 0 and "
     "persistent_workers=True, or preprocess the data once, before training.",
+    "interpreted": "Keep shapes and options fixed: pad to one length or to a few buckets, give the "
+    "DataLoader drop_last=True, and generate with a static cache.",
     "host_work": "Do this less often, or on another thread, as "
     "xm.add_step_closure(..., run_async=True) does.",
 }
@@ -77,9 +79,7 @@ def _blocking_cost(recording: Recording, events: Sequence[Event]) -> float:
 def _splitting(recording: Recording) -> set[Event]:
     """The calls that ran one part of a step, and left more than a trifle for the other parts."""
     sizes = {
-        call: sum(len(run.program.graph.nodes) for run in runs)
-        for call, runs in recording.dispatches.items()
-        if call
+        call: sum(map(operators_in, runs)) for call, runs in recording.dispatches.items() if call
     }
     found = set()
     for calls in grouped(sizes, lambda call: recording.step_at(call.end)).values():
@@ -142,6 +142,20 @@ def _recompiles(recording: Recording) -> Iterator[Finding]:
             yield Finding("recompile", str(line), seconds(compiles), text, _RECOMPILE_FIXES[kind])
 
 
+def _never_compiled(recording: Recording) -> Iterator[Finding]:
+    late = (
+        e for e in recording.events[Kind.INTERPRET] if recording.step_at(e.end) >= _WARM_UP_STEPS
+    )
+    for line, runs in grouped((run for run in late if run.stack), lambda run: run.line).items():
+        if (count := _steps_with(recording, runs)) >= max(_RECURRING, len(recording.steps) // 4):
+            text = (
+                f"In {count} of {len(recording.steps)} steps this line makes a call that is new, "
+                f"such as {(runs[-1].values or {})['new']}. Only what repeats gets compiled."
+            )
+            # Fused, such a step usually takes from a half to nine tenths of the time.
+            yield _finding("interpreted", line, seconds(runs) / 4, text)
+
+
 def _stalls(recording: Recording, stalls: Sequence[Stall]) -> Iterator[Finding]:
     first, last = recording.steps[0].end, recording.steps[-1].end
     fallback_lines = {event.line for event in recording.events[Kind.FALLBACK]}
@@ -172,4 +186,5 @@ def find(recording: Recording, stalls: Sequence[Stall], shares_cores: bool) -> l
     if not recording.steps:
         return []
     found = [*_cuts(recording, shares_cores), *_recompiles(recording), *_stalls(recording, stalls)]
+    found += _never_compiled(recording)
     return sorted(found, key=lambda finding: -finding.time_lost)

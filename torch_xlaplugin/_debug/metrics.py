@@ -37,7 +37,7 @@ def _metric_lines(name: str, metric: statistics.Metric) -> Iterable[str]:
     show = _formatter(name)
     values = sorted(value for _, value in metric.samples)
     yield f"Metric: {name}"
-    yield f"  TotalSamples: {metric.count}"
+    yield f"  TotalSamples: {metric.calls}"
     yield f"  Accumulator: {show(metric.total)}"
     if (seconds := metric.samples[-1][0] - metric.samples[0][0]) > 0:
         yield f"  ValueRate: {show(sum(values) / seconds)} / second"

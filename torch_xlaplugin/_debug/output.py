@@ -21,7 +21,7 @@ _CAUSES = {
     Kind.READ: "most likely user code trying to access tensor value before mark_step",
     Kind.SYNCHRONIZE: "user synchronize",
     Kind.FULL: "eager mode, or too many operators or uploads pending without a mark_step",
-    Kind.FLUSH: "work left pending before a step or a save",
+    Kind.FLUSH: "work left pending before a step, a save or a new call",
 }
 
 
@@ -71,10 +71,8 @@ def _block(title: str, lines: Iterable[str]) -> str:
     return "".join(f"\n{title} Analysis: {line}" for line in framed)
 
 
-def _analysis(title: str, event: Event, max_frames: int) -> Iterator[str]:
+def _graph_info(event: Event) -> Iterator[str]:
     graph, change = event.program.graph, event.program.change
-    yield f"{title} Cause"
-    yield f"  {_cause(event)}"
     if event.kind is Kind.GRAPH and change:
         yield "Difference From Nearest Earlier Graph"
         yield f"  {escaped(change.text)}"
@@ -83,6 +81,16 @@ def _analysis(title: str, event: Event, max_frames: int) -> Iterator[str]:
     yield f"  Number of Graph Inputs: {len(graph.inputs)}"
     yield f"  Number of Graph Outputs: {len(graph.outputs)}"
     yield f"  Number of Graph Nodes: {len(graph.nodes)}"
+
+
+def _analysis(title: str, event: Event, max_frames: int) -> Iterator[str]:
+    yield f"{title} Cause"
+    yield f"  {_cause(event)}"
+    if values := event.values:
+        yield f"Interpreted {values['operators']} operators, because {values['why']}"
+        yield from [escaped(f"  {values['new']} at {event.line}")] if event.stack else ()
+    else:
+        yield from _graph_info(event)
     yield "Python Frame Triggered Execution:"
     frames = _frames(event)
     yield from frames[:max_frames]
@@ -114,7 +122,7 @@ def _analyses() -> events.Listener | None:
             file.append(_block("Compilation", _analysis("Compilation", event, max_frames)))
         elif event.kind is Kind.COMPILE:
             file.append(_block("Post Compilation", _sizes(event)))
-        elif event.kind is Kind.DISPATCH and level > 1:
+        elif event.kind in events.RUNS and level > 1:
             file.append(_block("Execution", _analysis("Execution", event, max_frames)))
 
     return listen

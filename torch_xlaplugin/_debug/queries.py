@@ -21,7 +21,7 @@ def get_stablehlo(tensors: Sequence[torch.Tensor] | torch.Tensor | None = None) 
     """
     tensors = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors or ())
     require_xla("get_stablehlo", tensors, ValueError)
-    launch = _C.captured(tensors) if tensors else _C.pending()
+    launch = _C.rehearse_so_far(tensors) or (_C.captured(tensors) if tensors else _C.pending())
     graph = Graph(launch)
     inputs = dict(enumerate(graph.inputs))
     for value, tensor in zip(graph.outputs, tensors, strict=False):

@@ -61,10 +61,11 @@ class Sampler:
         return self._stalls
 
     def _run(self) -> None:
-        stalls, since, recorded = self._stalls, events.now(), _C.recorded_operators()
+        stalls, since, recorded = self._stalls, events.now(), _C.activity()
         while not self._stopped.wait(_INTERVAL_SECONDS):
-            now, count = events.now(), _C.recorded_operators()
-            if count == recorded and (place := _place(sys._current_frames().get(self._watched))):
+            now, count = events.now(), _C.activity()
+            is_idle = count == recorded and count % 2 == 0
+            if is_idle and (place := _place(sys._current_frames().get(self._watched))):
                 goes_on = stalls and stalls[-1].end == since and stalls[-1][2:] == place
                 stalls.append(Stall(stalls.pop().start if goes_on else since, now, *place))
             since, recorded = now, count

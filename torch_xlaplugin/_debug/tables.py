@@ -40,6 +40,7 @@ _STEPS: _Columns = {
     "step": ("Step", str),
     "time": _TIME,
     "python": ("Python", _time),
+    "interpreting": ("Interpreting", _time),
     "compiling": ("Compiling", _time),
     "transfers": ("Transfers", _time),
     "fallbacks": ("Fallbacks", _time),
@@ -54,6 +55,8 @@ _TABLES: dict[str, _Columns] = {
         "line": _LINE,
         "runs": ("Runs", str),
         "per_step": ("A step", "{:.2f}".format),
+        "way": ("Way", _text),
+        "why": ("Because", _text),
     },
     "host_reads": {"line": _LINE, "reads": ("Reads", str), "runs": ("Runs", str), "time": _TIME},
     "fallbacks": {

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from torch_xlaplugin._base.events import CALLS, Kind
+from torch_xlaplugin._base.events import CALLS, RUNS, Kind
 from torch_xlaplugin._executor.programs import Event
 
 
@@ -61,7 +61,7 @@ def _closing_optimizer_steps(events: Sequence[Event], cuts: set[Event]) -> set[A
 
 def _boundaries(events: Sequence[Event]) -> list[Event]:
     """A `mark_step` may be a stray one, so a step is one turn of the loop, not one mark."""
-    running = {event.call for event in events if event.kind is Kind.DISPATCH}
+    running = {event.call for event in events if event.kind in RUNS}
     cuts = [e for e in events if e.kind is Kind.MARK or (e.kind in CALLS and e in running)]
     places = _closing_optimizer_steps(events, set(cuts))
     while True:

@@ -154,11 +154,15 @@ def build(target: Target, constants: Scalars, packs: Sequence[np.ndarray]) -> Co
     return executable
 
 
+running: set[Future[Compiled]] = set()
+
 # What makes each executable. A dry run puts its own here.
 builder: Callable[[Target, Scalars, Sequence[np.ndarray]], Compiled] = build
 
 
-def start(target: Target, constants: Scalars, packs: Sequence[np.ndarray]) -> Future[Compiled]:
+def start(
+    target: Target, constants: Scalars, packs: Sequence[np.ndarray], in_background: bool
+) -> Future[Compiled]:
     compiled: Future[Compiled] = Future()
 
     def run() -> None:
@@ -167,11 +171,14 @@ def start(target: Target, constants: Scalars, packs: Sequence[np.ndarray]) -> Fu
                 compiled.set_result(builder(target, constants, packs))
         except Exception as error:
             compiled.set_exception(error)
+        finally:
+            running.discard(compiled)
 
+    running.add(compiled)
     # Ctrl-C cannot interrupt a compile on the main thread, but it can interrupt the wait for one.
     main = threading.main_thread()
-    if threading.current_thread() is main and main.is_alive():
-        threading.Thread(target=run, name="xla-compile").start()
+    if (in_background or threading.current_thread() is main) and main.is_alive():
+        threading.Thread(target=run, name="xla-compile", daemon=True).start()
     else:
         run()
     return compiled

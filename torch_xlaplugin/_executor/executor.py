@@ -6,6 +6,7 @@ import copy
 import sys
 import threading
 from collections import deque
+from concurrent import futures
 
 import jax
 import numpy as np
@@ -16,8 +17,11 @@ from torch_xlaplugin._base.console import complain
 from torch_xlaplugin._base.events import Kind, observed
 from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._executor import (
+    compiler,
+    interpreting,
     joins,
     partitioning,
+    policy,
     programs,
     recompiles,
     rescue,
@@ -39,13 +43,17 @@ _flight = Flight()
 
 # How often the program has ended a step itself, and how often it has asked for a result.
 marks = 0
-reads = 0
+_reads = 0
 
 _stepping_thread = threading.main_thread().ident  # The last to end a step.
 
 _eager_debugging = settings.flag("XLA_USE_EAGER_DEBUG_MODE")
 _C.set_eager(_eager_debugging)
 eager_mode = False
+
+
+def reads() -> int:
+    return _reads + _C.reads_at_once()
 
 
 def set_eager_mode(enabled: bool) -> None:
@@ -81,8 +89,24 @@ def _join_on_host(launch: _C.Launch) -> bool:
     return True
 
 
+def _interpret(launch: _C.Launch) -> bool:
+    if launch.needs_compile or not (why := policy.reason_to_interpret(launch)):
+        return False
+    _flight.wait()
+    try:
+        if not interpreting.run(launch, why):
+            return False
+    except RuntimeError as error:  # It has already written to what it replaces.
+        launch.fail(errors.translated(error))
+        _launches.popleft()
+        raise programs.RefusedError from error
+    _launches.popleft()
+    _undos.pop(launch, None)
+    return True
+
+
 def _start(launch: _C.Launch) -> None:
-    if _join_on_host(launch):
+    if _interpret(launch) if _C.interprets() else _join_on_host(launch):
         return
     _flight.wait(leaving=_MAX_IN_FLIGHT - 1)
     if launch.donates and _flight.may_spoil(launch):
@@ -152,7 +176,13 @@ def _start_all() -> None:
         recompiles.warn()
 
 
-def _cut(may_split: bool) -> None:
+def _note_if_idle() -> bool:
+    if _flight.is_idle():
+        _C.note_no_runs()
+    return not _flight.has_unreported()
+
+
+def _cut(may_split: bool, ends_segment: bool = True) -> None:
     global _stepping_thread
     client.device()
     if not may_split:
@@ -164,9 +194,32 @@ def _cut(may_split: bool) -> None:
         if (undos := rescue.take_undos()) and len(_launches) > count:
             _undos[_launches[-1]] = undos
         _start_all()
+        if ends_segment and (tape := _C.end_segment()):
+            interpreting.note(tape)
 
     with _lock:
         signals.holding(cut_and_start)
+
+
+@torch.compiler.disable
+def segment_ended(tape: _C.Tape) -> None:
+    with _lock, _C.HeldSignals():
+        interpreting.note(tape)
+
+
+@torch.compiler.disable
+@observed(Kind.FLUSH)
+def catch_up() -> bool:
+    """For a call that runs at once and needs earlier results. Says whether all have gone well."""
+    _flight.wait()
+    is_sound = _note_if_idle()
+    _cut(may_split=True, ends_segment=False)
+    _flight.wait()
+    # A failure of this very step stops it here, as in eager. Halfway through an optimizer's step,
+    # though, there would be counts on the host that nobody takes back.
+    if is_sound and not vars(rescue.in_optimizer):
+        _flight.raise_unreported()
+    return _note_if_idle()
 
 
 @torch.compiler.disable
@@ -193,6 +246,8 @@ def mark_step() -> None:
     marks += 1
     statistics.count("MarkStep")
     _cut(may_split=False)
+    with _lock, _C.HeldSignals():
+        policy.step_marked()
     _flight.raise_unreported()
 
 
@@ -206,6 +261,19 @@ def wait() -> None:
             signals.holding(_start_all)
     _flight.wait()
     _flight.raise_unreported()
+    _note_if_idle()
+
+
+@torch.compiler.disable
+@observed(Kind.SYNCHRONIZE)
+def finish_compiles() -> None:
+    """For whoever takes a wait, or a look at the metrics, to mean that warming up is over."""
+    if client.is_forked():
+        return
+    with _lock, _C.HeldSignals():
+        policy.give_head_start()
+    for compiled in compiler.running.copy():
+        signals.wait(lambda seconds: futures.wait([compiled], seconds).done)  # noqa: B023
 
 
 def settle() -> None:
@@ -213,13 +281,18 @@ def settle() -> None:
     _flight.wait()
 
 
+def _run_and_wait() -> None:
+    global _reads
+    _reads += 1
+    run_pending()
+    wait()
+
+
 @torch.compiler.disable
 @observed(Kind.SYNCHRONIZE)
 def synchronize() -> None:
-    global reads
-    reads += 1
-    run_pending()
-    wait()
+    _run_and_wait()
+    finish_compiles()
 
 
 @torch.compiler.disable
@@ -228,7 +301,7 @@ def buffer_of(whole: torch.Tensor) -> jax.Array | np.ndarray:
     """The finished value of a tensor that is the whole of its cell."""
     # A logging thread that ran pending index checks would cut the loop's step at a random point.
     if _C.needs_cut(whole, threading.get_ident() == _stepping_thread):
-        synchronize()
+        _run_and_wait()
     else:
         wait()
     buffer, error = _C.contents(whole)
@@ -245,10 +318,11 @@ def download(whole: torch.Tensor, shape: tuple[int, ...]) -> np.ndarray:
 
 @atexit.register
 def _shut_down() -> None:
-    if client.is_forked():
-        # The destructors of JAX's objects would wait for threads that only the parent has.
+    if client.is_forked() or compiler.running:
         ours = (m for name, m in sys.modules.items() if name.startswith(("jax", "torch_xlaplugin")))
-        return _C.abandon_at_exit([vars(module).copy() for module in ours])
+        _C.abandon_at_exit([vars(module).copy() for module in ours])
+    if client.is_forked():
+        return
     _flight.close()
     _C.stop_releasing()
     try:

@@ -88,6 +88,12 @@ class Flight:
                 self._due.popleft().action()
             raise copy.copy(error)  # The stored one must never gather a traceback.
 
+    def has_unreported(self) -> bool:
+        return bool(self._unreported)
+
+    def is_idle(self) -> bool:
+        return self._finished == self._started and not self._unreported
+
     def close(self) -> None:
         """A thread that is inside jaxlib when the interpreter ends aborts the process."""
         if self._watcher is not None:
@@ -117,6 +123,7 @@ class Flight:
         end = events.now()
         begun, self._last_end_ns = max(run.started_ns, self._last_end_ns), end
         statistics.sample("ExecuteTime", end - begun)
+        run.program.run_times.append(end - begun)
         if events.listeners:
             events.publish(
                 Event(events.Kind.RUN, begun, end, program=run.program, sites=launch.sites)

@@ -48,7 +48,7 @@ def find(launch: _C.Launch) -> Graph | None:
     key = launch.key
     if placements.is_spmd():
         return None  # The host would gather the shards, and lose the results' marks.
-    if len(key) > _MAX_KEY_BYTES or programs.is_known(key) or _recent.count(key) >= _MAX_REPEATS:
+    if len(key) > _MAX_KEY_BYTES or programs.known(key) or _recent.count(key) >= _MAX_REPEATS:
         return None
     graph = Graph(launch)
     scalars = graph.constants(launch.scalars)

@@ -2,7 +2,7 @@
 
 import functools
 import gc
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from pathlib import Path
 
 import numpy as np
@@ -30,16 +30,21 @@ class Program:
     """A graph compiled with some scalars as constants, for XLA to fold, and the rest as inputs."""
 
     def __init__(
-        self, target: partitioning.Target, launch: _C.Launch, earlier: "Program | None"
+        self,
+        target: partitioning.Target,
+        launch: _C.Launch,
+        earlier: "Program | None",
+        seen: np.ndarray | None,
     ) -> None:
+        """With `seen`, the scalars of some other launch, it is compiled in the background."""
         self.target = target
         self.graph = graph = target.graph
         self._bits = bits = launch.scalars
-        varies = np.zeros(len(bits), bool)
+        varies = np.zeros(len(bits), bool) if seen is None else bits != seen
         varies[graph.varying] = True
         self._revision: int = earlier._revision + 1 if earlier else 0
         if earlier:
-            varies = earlier._varies | (bits != earlier._bits) | (self._revision > _MAX_REVISIONS)
+            varies |= earlier._varies | (bits != earlier._bits) | (self._revision > _MAX_REVISIONS)
         self._varies: np.ndarray = varies
         self._fixed: np.ndarray = np.flatnonzero(~varies)
         self._fixed_bits = bits[self._fixed].tobytes()
@@ -56,7 +61,9 @@ class Program:
         fixed = earlier._fixed.tolist() if earlier else []
         self.change = recompiles.note(graph, self.sites, self.constants, fixed)
 
-        self.compiled = compiler.start(target, self.constants, [i for i, _ in self._packs])
+        self.run_times: deque[int] = deque(maxlen=16)
+        packed = [indices for indices, _ in self._packs]
+        self.compiled = compiler.start(target, self.constants, packed, seen is not None)
 
     @functools.cached_property
     def footprint(self) -> int | None:
@@ -107,8 +114,22 @@ def max_maps() -> int:
     return int(Path("/proc/sys/vm/max_map_count").read_text())
 
 
-def is_known(key: bytes) -> bool:
-    return (key, None) in _programs
+def known(key: bytes) -> Program | None:
+    """Of a graph for this process's device. It may still be compiling."""
+    return _programs.get((key, None))
+
+
+def start(
+    launch: _C.Launch, request: partitioning.Request | None, seen: np.ndarray | None = None
+) -> Program:
+    """Begins to compile, in place of any program that the graph has."""
+    key, begun = (launch.key, request), events.now()
+    earlier = _programs.pop(key, None)
+    target = earlier.target if earlier else partitioning.choose(Graph(launch), request)
+    _make_room(target.graph)
+    program = _programs[key] = Program(target, launch, earlier, seen)
+    events.emit(events.Kind.GRAPH, begun, program=program)
+    return program
 
 
 def find(
@@ -122,13 +143,8 @@ def find(
         statistics.count("CachedCompile")
     else:
         begun = events.now()
-        target = program.target if program else partitioning.choose(Graph(launch), request)
-        _programs.pop(key, None)
-        _make_room(target.graph)
-        program = _programs[key] = Program(target, launch, program)
+        program = start(launch, request)
     _programs.move_to_end(key)
-    if begun:
-        events.emit(events.Kind.GRAPH, begun, program=program)
     try:
         executable = compiler.finish(program.compiled, program.graph)
     except Exception as error:

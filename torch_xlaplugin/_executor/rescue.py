@@ -4,6 +4,7 @@ A program guards against its own checks: see `Restore` in _lowering/storage.py. 
 cannot see, which is an input that an earlier run spoiled, a failed compile, and counts on the host.
 """
 
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,11 +21,13 @@ class Undo(NamedTuple):
 
 
 _pending: list[Undo] = []
+in_optimizer = threading.local()  # It has an attribute while this thread is inside such a step.
 
 
 def on_failure(action: Callable[[], None]) -> None:
     """`action` takes back a change on the host, if what has been recorded so far fails."""
-    _pending.append(Undo(_C.checks_so_far(), action))
+    if _C.has_pending():
+        _pending.append(Undo(_C.checks_so_far(), action))
 
 
 def take_undos() -> list[Undo]:

@@ -57,6 +57,7 @@ def sync(wait: bool = False, reset_scope: bool = True) -> None:
     _finish_closures(0 if wait else _MAX_RUNNING_CLOSURES)
     if wait:
         executor.wait()
+        executor.finish_compiles()
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """One ATen call with its static arguments, traced to JAX once and reused by every equal node."""
 
+import copy
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -84,6 +86,7 @@ class Call:
     returns: list[Returned]
     writes: list[Write]
     checks: list[checks.Check]
+    _original: "Call"
 
     def __init__(
         self, name: str, arguments: Arguments, body: Body, changing: Arguments = ()
@@ -133,6 +136,23 @@ class Call:
         if self.random:
             self.varying.append(len(self.scalars))
             self.scalars.append(INT)
+
+    @property
+    def has_all_operands(self) -> bool:
+        return len({*self.reads, *(write.operand for write in self.writes)}) == len(self._operands)
+
+    @property
+    def with_all_operands(self) -> "Call":
+        """For the interpreter: ATen's kernel may need what the lowering works out for itself."""
+        return self if self.has_all_operands else self._reading_all
+
+    @functools.cached_property
+    def _reading_all(self) -> "Call":
+        twin, unread = copy.copy(self), {write.operand for write in self.writes} - {*self.reads}
+        twin.id, twin.reads = next(_ids), [i for i in range(len(self._operands)) if i not in unread]
+        twin.operands = [self._operands[i] for i in twin.reads]
+        twin._original = self  # Which keeps the ids of both for equal calls.
+        return twin
 
     def emit(self, operands: Sequence[Array], scalars: Scalars) -> tuple[list[Array], list[Array]]:
         """The results and the failure flags, from the operands in `reads` and the scalars."""

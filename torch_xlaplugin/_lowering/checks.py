@@ -9,6 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 
 
+class _IndexError(IndexError, RuntimeError):
+    pass
+
+
+# For a bad index that eager, and so the interpreter, reports as a `RuntimeError`.
+BAD_INDEX = _IndexError
+
+
 class Check(NamedTuple):
     error: type[Exception]
     message: str  # Continues a sentence that starts with the operator's name.

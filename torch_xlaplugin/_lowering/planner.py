@@ -51,6 +51,19 @@ class Policy(NamedTuple):
     precision: bool
     pointwise: bool
     foreach: bool
+    writes: int
+    overwrites: bool
+    way: int
+
+
+def _way(op: OpOverload) -> int:
+    """As `Policy::Way` numbers them."""
+    if op.namespace == "xlaplugin":
+        return 2 if schemas.base_name(op) != "barrier" else 1
+    lowering = LOWERINGS.get(builder.lowered_by(op))
+    has_kernel = torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CPU")
+    is_own = torch.Tag.nondeterministic_seeded in op.tags or (lowering and not lowering.like_cpu)
+    return int(bool(is_own) or not has_kernel)
 
 
 def policy(op: OpOverload) -> Policy:
@@ -71,7 +84,14 @@ def policy(op: OpOverload) -> Policy:
             ranged = is_factory and not sized and schemas.base_name(op) != "scalar_tensor"
             exact |= (name in lowering.annotated(Scalar) and (checked or ranged)) << index
     pointwise = torch.Tag.pointwise in op.tags
-    return Policy(slots, exact, builder.uses_precision(op), pointwise, bool(by_element))
+    # Batch norm's forward kernels update these, which few of their schemas admit.
+    hidden = () if "backward" in op.name() else ("running_mean", "running_var")
+    writes = sum((a.is_write or a.name in hidden) << index for index, a in enumerate(arguments))
+    overwrites = schemas.base_name(op) in ("copy_", "fill_", "zero_")
+    precision = builder.uses_precision(op)
+    return Policy(
+        slots, exact, precision, pointwise, bool(by_element), writes, overwrites, _way(op)
+    )
 
 
 def _write_back(op: OpOverload, kernel: Callable[..., Any], arguments: list[Any]) -> Any:

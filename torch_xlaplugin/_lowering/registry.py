@@ -54,6 +54,7 @@ class Lowering:
     promote: Promotion
     writes: tuple[str, ...]
     probe: bool
+    like_cpu: bool
 
     @cached_property
     def keywords(self) -> frozenset[str]:
@@ -126,6 +127,7 @@ def lowers(
     promote: Promotion = "none",
     writes: tuple[str, ...] = (),
     probe: bool = True,
+    like_cpu: bool = True,
 ) -> Callable[[F], F]:
     """Registers a lowering.
 
@@ -139,11 +141,14 @@ def lowers(
     `probe=False` is for operators whose data must agree with their shapes. Such a lowering raises
     `NotLowerable` for whatever eager refuses and Meta does not.
     It is also for operators that have no CPU kernel to ask.
+
+    A forward pass may be interpreted and its backward compiled, or the reverse. `like_cpu=False` is
+    for a pair that hands over something else than the CPU's kernels do, and so is always compiled.
     """
 
     def entry(op: OpOverload, function: Callable[..., Any]) -> Lowering:
         changed = (a.name for a in op._schema.arguments if a.is_write or a.name in writes)
-        return Lowering(op, function, promote, tuple(changed), probe)
+        return Lowering(op, function, promote, tuple(changed), probe, like_cpu)
 
     return _register(LOWERINGS, operators, entry)
 

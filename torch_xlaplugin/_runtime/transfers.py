@@ -19,7 +19,7 @@ def _account(time: str, volume: str, kind: events.Kind, start: int, array: np.nd
         events.emit(kind, start)
 
 
-def upload(snapshot: np.ndarray, placement: int = 0) -> jax.Array:
+def upload(snapshot: np.ndarray, placement: int = 0, counts: bool = True) -> jax.Array:
     start = events.now()
     mark = placements.TABLE[placement]
     spec = mark.spec if mark and mark.shape == snapshot.shape else ()
@@ -31,7 +31,8 @@ def upload(snapshot: np.ndarray, placement: int = 0) -> jax.Array:
                 buffer = jax.device_put(snapshot, client.device())
     except jax.errors.JaxRuntimeError as error:
         raise errors.translated(error) from error
-    _account(*_UPLOAD, start, snapshot)
+    if counts:
+        _account(*_UPLOAD, start, snapshot)
     return buffer
 
 

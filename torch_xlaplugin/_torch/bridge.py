@@ -8,7 +8,7 @@ from torch._ops import OpOverload
 from torch.compiler import disable as _untraced
 
 from torch_xlaplugin._base import call_sites
-from torch_xlaplugin._executor import executor
+from torch_xlaplugin._executor import executor, interpreting
 from torch_xlaplugin._lowering import planner, specs
 from torch_xlaplugin._runtime import transfers
 
@@ -22,6 +22,9 @@ upload = _untraced(transfers.upload)
 
 # The executor keeps Dynamo out by itself, since programs also call it directly.
 cut_full_trace = executor.cut_full_trace
+catch_up = executor.catch_up
+segment_ended = executor.segment_ended
+run_alone = interpreting.run_alone
 download = executor.download
 synchronize = executor.synchronize
 send = transfers.send

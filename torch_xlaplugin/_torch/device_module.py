@@ -1,13 +1,14 @@
 """The module `torch.xla`, through which torch's device-agnostic code reaches the device."""
 
 import contextlib
+import functools
 import operator
 from typing import Any
 
 import torch
 
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._executor import executor
+from torch_xlaplugin._executor import execution, executor
 from torch_xlaplugin._runtime import client
 from torch_xlaplugin._torch import autocast
 
@@ -39,7 +40,13 @@ def checked_index(device: _Device) -> int:
     return 0
 
 
+@functools.cache
+def _choose_execution() -> None:
+    execution.settle()
+
+
 def _lazy_init() -> None:
+    _choose_execution()
     if client.platform() != "CPU":
         _C.fuse_attention_dropout(True)
     if client.platform() == "CUDA":

@@ -131,6 +131,7 @@ PATCHES = (
 _Hook = Callable[[torch.optim.Optimizer], None]
 BEFORE_STEP: tuple[_Hook, ...] = (
     lambda _: events.emit(events.Kind.OPTIMIZER, events.now()),  # Reports find the steps by it.
+    failed_steps.before_step,  # Keeps a late error from interrupting the step.
     dtype_switches.before_step,  # Warns of XLA_USE_BF16, which libraries set late.
     first_step.before_step,  # Makes the state early, which saves a compile.
     marks.mark_state,  # Shards state that was loaded.

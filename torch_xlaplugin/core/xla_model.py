@@ -187,6 +187,7 @@ def mark_step(wait: bool = False, reset_scope: bool = True) -> None:
 def wait_device_ops(devices: Sequence[_Device] = ()) -> None:
     """Returns when the steps ended so far have finished and their metrics are recorded."""
     _executor.wait()
+    _executor.finish_compiles()
 
 
 def unlazy(tensors: Sequence[torch.Tensor]) -> None:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array
 
-from torch_xlaplugin._lowering.checks import checked_index, require
+from torch_xlaplugin._lowering.checks import BAD_INDEX, checked_index, require
 from torch_xlaplugin._lowering.registry import aten, infers, lowers
 from torch_xlaplugin._lowering.specs import NotLowerable
 
@@ -33,7 +33,7 @@ def embedding_bag(
     if not count or not bags:
         return 0, 0, 0, 0
     bag = jnp.zeros(count, jnp.int32).at[offsets[1:]].add(1, mode="drop").cumsum()
-    rows = table[checked_index(index, len(table))]
+    rows = table[checked_index(index, len(table), error=BAD_INDEX)]
     rows = rows if gains is None else rows * gains[:, None]
     # Padding goes to a bag that does not exist.
     target = jnp.where(index == padding, bags, bag)

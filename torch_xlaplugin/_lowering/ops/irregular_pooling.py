@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from torch_xlaplugin._lowering.checks import checked_index, require
+from torch_xlaplugin._lowering.checks import BAD_INDEX, checked_index, require
 from torch_xlaplugin._lowering.registry import aten, lowers
 
 
@@ -62,7 +62,10 @@ def _scatter(values: Array, where: Array, shape: tuple[int, ...], rank: int, how
     planes, area = math.prod(shape[:-rank]), math.prod(shape[-rank:])
     result = jnp.zeros((planes, area), values.dtype)
     if values.size:
-        places = jnp.arange(planes)[:, None], checked_index(where, area).reshape(planes, -1)
+        places = (
+            jnp.arange(planes)[:, None],
+            checked_index(where, area, error=BAD_INDEX).reshape(planes, -1),
+        )
         result = getattr(result.at[places], how)(values.reshape(planes, -1))
     return result.reshape(shape)
 

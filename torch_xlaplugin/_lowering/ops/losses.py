@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
-from torch_xlaplugin._lowering.checks import checked_index, require
+from torch_xlaplugin._lowering.checks import BAD_INDEX, checked_index, require
 from torch_xlaplugin._lowering.registry import Scalar, aten, infers, lowers
 
 _NONE, _MEAN, _SUM = range(3)
@@ -76,7 +76,7 @@ def multi_margin_loss(
     x: Array, target: Array, p: float, margin: Scalar, weight: Array | None, reduction: int
 ) -> Array:
     x = jnp.atleast_2d(x)
-    label = checked_index(target.reshape(len(x), 1), x.shape[1])
+    label = checked_index(target.reshape(len(x), 1), x.shape[1], error=BAD_INDEX)
     excess = margin - jnp.take_along_axis(x, label, 1) + x
     terms = jnp.where((excess > 0) & (jnp.arange(x.shape[1]) != label), excess, 0) ** int(p)
     return _reduced((terms if weight is None else terms * weight[label]).mean(1), reduction)
@@ -93,7 +93,7 @@ def multi_margin_loss_backward(
 def multilabel_margin_loss(x: Array, target: Array, reduction: int) -> tuple[Array, Array]:
     x, target = jnp.atleast_2d(x, target)
     classes = x.shape[1]
-    require((target >= -1) & (target < classes), IndexError, f"got a label outside [-1, {classes})")
+    require((target >= -1) & (target < classes), BAD_INDEX, f"got a label outside [-1, {classes})")
     # The labels of a row end at its first -1.
     listed = (target < 0).cumsum(1) == 0
     label = jnp.where(listed, target, 0)

@@ -30,7 +30,7 @@ def after_step(optimizer: torch.optim.Optimizer) -> None:
     habit = _habits.get(optimizer)
     if habit is None:
         if any(p.device.type == "xla" for p in parameters(optimizer)):
-            _habits[optimizer] = _Habit(executor.marks, executor.reads)
+            _habits[optimizer] = _Habit(executor.marks, executor.reads())
         return
     if executor.marks != habit.marks:
         if habit.unmarked <= _MAX_STEPS_PER_MARK:
@@ -38,8 +38,8 @@ def after_step(optimizer: torch.optim.Optimizer) -> None:
             habit.automatic = False
         habit.unmarked = 0
     habit.unmarked += 1
-    if executor.reads == habit.reads and habit.unmarked > max(2 * habit.tolerated, 1):
+    if executor.reads() == habit.reads and habit.unmarked > max(2 * habit.tolerated, 1):
         habit.automatic = True
-    habit.marks, habit.reads = executor.marks, executor.reads
+    habit.marks, habit.reads = executor.marks, executor.reads()
     if habit.automatic:
         executor.run_pending(may_split=False)

@@ -6,7 +6,12 @@ from torch_xlaplugin._executor import rescue
 from torch_xlaplugin._torch.optimizers.groups import parameters
 
 
+def before_step(optimizer: torch.optim.Optimizer) -> None:
+    rescue.in_optimizer.step = True
+
+
 def after_step(optimizer: torch.optim.Optimizer) -> None:
+    vars(rescue.in_optimizer).clear()
     stepped = [p for p in parameters(optimizer) if p.grad is not None]
     if not stepped or stepped[0].device.type != "xla":
         return
