@@ -165,7 +165,7 @@ void set_execution(Execution execution) { chosen = execution; }
 
 bool interprets() {
   Execution execution = chosen.load(std::memory_order_relaxed);
-  if (execution == Execution::kCompile || is_capturing() || is_rehearsing()) return false;
+  if (execution == Execution::kCompile || is_capturing() || has_own_step()) return false;
   // Which way `auto` goes depends on the clock, and the ways differ in their last bits.
   return execution == Execution::kInterpret || !at::globalContext().deterministicAlgorithms();
 }
@@ -174,7 +174,14 @@ bool run_at_once(const std::shared_ptr<Entry>& entry, const Arguments& arguments
                  int64_t start_ns) {
   static Metric& tracing = metric("LazyTracing");
   const Description& call = *entry->description;
-  if (!call.may_run()) return false;
+  auto is_recorded = [&] {
+    const Trace& trace = step_trace();
+    return trace.needs_compile || (entry->is_hot && !trace.eager && chosen == Execution::kAuto);
+  };
+  if (std::lock_guard lock(trace_mutex()); is_recorded()) return false;
+  // torch finds the results of an operator that has no Meta kernel with `zeros_like(a_fake)`.
+  auto is_fake = [](const at::Tensor* x) { return x->storage().device_type() != kXla; };
+  if (!call.may_run() || std::ranges::any_of(arguments.operands, is_fake)) return false;
   Tape::Call taped{entry, arguments.scalars, {}, {}, 0};
   Twins twins(call, arguments);
   std::optional<OnHost> on_host(std::in_place);
@@ -182,9 +189,7 @@ bool run_at_once(const std::shared_ptr<Entry>& entry, const Arguments& arguments
   while (true) {
     {
       std::lock_guard lock(trace_mutex());
-      const Trace& trace = step_trace();
-      bool is_hot = entry->is_hot && !trace.eager && chosen == Execution::kAuto;
-      if (is_hot || trace.needs_compile) return false;
+      if (is_recorded()) return false;
       if (twins.bind(taped, waited_ns > 0)) break;
     }
     if (!host::bring_to_host(arguments.operands)) {

@@ -10,6 +10,7 @@
 #include "aten/host.h"
 #include "aten/on_host.h"
 #include "aten/recorder.h"
+#include "aten/replay.h"
 #include "aten/statistics.h"
 #include "aten/tensors.h"
 #include "trace/trace.h"
@@ -29,6 +30,7 @@ void upload(const at::Tensor& to, const at::Tensor& from) {
   snapshot.copy_(from);
   size_t nbytes = snapshot.nbytes();
   auto data = data_of(std::move(snapshot));
+  if (current_stand_ins() && is_pinned(from.storage().data())) note_pinned(data, from);
   int32_t placement = placement_of(to);
   data->counted = interprets();
   if (data->counted) {
@@ -109,6 +111,7 @@ at::Tensor view_on_host(const at::Tensor& tensor) {
   TORCH_CHECK_NOT_IMPLEMENTED(!is_capturing(), "The values of an xla tensor were asked for while ",
                               "its operators were being captured into one program.");
   if (tensor.numel() == 0) return at::detail::empty_cpu(tensor.sizes(), tensor.scalar_type());
+  if (is_capturing_graph) host::refuse_read();
   if (auto own = read_at_once(tensor)) return *own;
 
   // A cell of our own pins the value: no other thread can overwrite or donate it meanwhile.

@@ -23,7 +23,7 @@ c10::IValue map_tensors(const c10::IValue& value, const Convert& convert) {
 }
 
 // One CPU twin a tensor, so that a kernel still sees when two arguments are the same.
-class Twins {
+class HostCopies {
  public:
   at::Tensor operator[](const at::Tensor& tensor) {
     if (!is_xla(tensor)) return tensor;
@@ -62,7 +62,7 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
 
   const std::vector<c10::IValue> arguments = torch::jit::pop(*stack, schema.arguments().size());
-  Twins twins;
+  HostCopies twins;
   torch::jit::Stack on_cpu;
   for (size_t i = 0; i < arguments.size(); ++i) {
     const c10::IValue& argument = arguments[i];

@@ -38,6 +38,9 @@ at::Tensor download(const at::Tensor& whole);
 
 void cut_full_trace();
 
+// Raises the error for a read during the capture of a graph.
+void refuse_read();
+
 // Runs what is pending, and gives the cells of these tensors their values in the host's memory.
 // Gives false if one of them holds an error, or if a run has failed and that has not been raised.
 bool bring_to_host(c10::ArrayRef<const at::Tensor*> tensors);

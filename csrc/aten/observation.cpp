@@ -44,7 +44,7 @@ thread_local const Fallback* running_fallback = nullptr;
 
 std::atomic<bool> watching{false};
 std::atomic<int64_t> activities{0};
-std::mutex mutex;
+std::mutex fallbacks_mutex;
 auto& finished = *new std::vector<Fallback>;
 
 int32_t site_in_backward(const torch::autograd::Node& node) {
@@ -77,7 +77,7 @@ FallbackSpan::~FallbackSpan() {
   if (!watched_) return;
   running_fallback = nullptr;
   fallback_.end_ns = now_ns();
-  std::lock_guard lock(mutex);
+  std::lock_guard lock(fallbacks_mutex);
   if (watching) finished.push_back(std::move(fallback_));
 }
 
@@ -92,7 +92,7 @@ int64_t activity() { return activities; }
 std::string current_fallback() { return running_fallback ? running_fallback->name : ""; }
 
 std::vector<Fallback> take_fallbacks() {
-  std::lock_guard lock(mutex);
+  std::lock_guard lock(fallbacks_mutex);
   return std::exchange(finished, {});
 }
 

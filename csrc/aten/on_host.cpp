@@ -7,7 +7,7 @@
 namespace xlaplugin {
 namespace {
 
-at::Tensor empty(const Layout& layout) {
+at::Tensor empty_on_host(const Layout& layout) {
   return at::detail::empty_strided_cpu(layout.sizes, layout.strides, layout.dtype);
 }
 
@@ -52,7 +52,7 @@ c10::intrusive_ptr<Data> data_of(at::Tensor tensor) {
 at::Tensor laid_out(const at::Tensor& tensor, const Layout& layout) {
   Geometry view{tensor.scalar_type(),    tensor.sizes(),   tensor.strides(),
                 tensor.storage_offset(), tensor.is_conj(), tensor.is_neg()};
-  return matches(view, layout) ? tensor : empty(layout).copy_(tensor);
+  return matches(view, layout) ? tensor : empty_on_host(layout).copy_(tensor);
 }
 
 void exchange_data(Cell& cell, c10::intrusive_ptr<Data> data) {
@@ -66,7 +66,7 @@ const c10::Storage* bytes_on_host(Cell& cell, const Geometry& view, bool writes)
     cell.layout = covers(view, cell.nbytes)
                       ? Layout{view.dtype, c10::DimVector(view.sizes), c10::DimVector(view.strides)}
                       : flat(view.dtype, cell.nbytes);
-    at::Tensor zeros = empty(cell.layout);
+    at::Tensor zeros = empty_on_host(cell.layout);
     if (cell.nbytes) std::memset(zeros.mutable_data_ptr(), 0, cell.nbytes);
     exchange_data(cell, data_of(std::move(zeros)));
   }
@@ -74,7 +74,7 @@ const c10::Storage* bytes_on_host(Cell& cell, const Geometry& view, bool writes)
   if (!data || !data->host) return nullptr;
   bool is_shared = !data->owned || cell.value.node.use_count() > 1;
   if ((writes && is_shared) || !matches({data->dtype, data->sizes, data->strides}, cell.layout)) {
-    at::Tensor copy = empty(cell.layout);
+    at::Tensor copy = empty_on_host(cell.layout);
     copy.copy_(tensor_of(*data));
     auto next = data_of(std::move(copy));
     next->segment = data->segment;

@@ -8,6 +8,7 @@
 #include "aten/at_once.h"
 #include "aten/host.h"
 #include "aten/observation.h"
+#include "aten/replay.h"
 #include "aten/statistics.h"
 #include "aten/tape.h"
 #include "aten/tensors.h"
@@ -25,7 +26,7 @@ struct Activity {
 // Null if there is none yet.
 std::shared_ptr<const Plan> known_plan(const Entry& entry, bool may_interpret) {
   std::lock_guard lock(trace_mutex());
-  bool follows_kernel = entry.like_kernel && (may_interpret || is_rehearsing());
+  bool follows_kernel = entry.like_kernel && (may_interpret || has_own_step());
   return follows_kernel ? entry.like_kernel : entry.plan;
 }
 
@@ -58,6 +59,7 @@ c10::SmallVector<at::Tensor, 3> record(const Plan& plan, Arguments& arguments, E
   bool is_real = !is_capturing() && !is_rehearsing();
   if (plan.random) {
     // A capture gets its seeds from the node that it becomes.
+    if (is_real && is_capturing_graph) note_draw(arguments.generator);
     uint64_t seed = is_real ? draw_seed(arguments.generator) : 0;
     arguments.scalars.push_back(static_cast<int64_t>(seed));
   }
@@ -87,6 +89,7 @@ c10::SmallVector<at::Tensor, 3> record(const Plan& plan, Arguments& arguments, E
   Value result =
       current_trace().add(plan.signature, std::move(values), std::move(arguments.scalars));
   result.node->site = site;
+  if (plan.random && is_real && is_capturing_graph) note_drawer(*result.node);
   current_trace().needs_compile |= plan.description->policy.way == Policy::Way::kInAStep;
   if (taped) tape_recorded(*taped);
   for (const at::Tensor& tensor : fresh) {
@@ -155,6 +158,8 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet,
   Activity activity;
   bool may_interpret = interprets();
   if (may_interpret && run_at_once(entry, arguments, stack, start)) return void(++calls_);
+  // A replay is interpreted until its program is ready, if the calls before the capture were.
+  if (current_stand_ins() && entry->results) prepare_to_record(*entry);
   auto plan = known_plan(*entry, may_interpret);
   if (!plan) plan = plan_of(*entry, torch::jit::last(*stack, count));
 
@@ -210,7 +215,7 @@ void register_recorder(const std::vector<std::string>& names) {
 }
 
 void cut_if_full() {
-  if (is_capturing() || is_rehearsing()) return;
+  if (is_capturing() || has_own_step()) return;
   {
     std::lock_guard lock(trace_mutex());
     if (!step_trace().is_full()) return;

@@ -210,7 +210,7 @@ std::optional<Graph> Tape::rehearse(
     if (!can && wanted.empty()) return std::nullopt;
   }
   OnHost below_modes;
-  Rehearsal rehearsal;
+  OwnStep rehearsal;
   Ghosts ghosts(cells);
   auto layout = shared.begin();
   for (const Call& call : calls) {

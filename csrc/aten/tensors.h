@@ -12,7 +12,9 @@ inline bool is_xla(const at::Tensor& tensor) {
   return tensor.defined() && tensor.device().type() == kXla;
 }
 
-inline Cell& cell_of(const at::Tensor& tensor) { return cell_of(tensor.storage()); }
+inline Cell& cell_of(const at::Tensor& tensor) {
+  return cell_of(tensor.storage(), tensor.scalar_type());
+}
 
 inline Geometry geometry_of(const at::Tensor& tensor) {
   return {tensor.scalar_type(),    tensor.sizes(),   tensor.strides(),

@@ -10,6 +10,9 @@ constexpr c10::DeviceType kXla = c10::DeviceType::PrivateUse1;
 
 inline c10::Device xla_device() { return {kXla, 0}; }
 
+// Whether this thread is capturing a graph: see aten/replay.h.
+inline thread_local bool is_capturing_graph = false;
+
 // guard.cpp
 void check_device(c10::Device device);
 

@@ -23,7 +23,13 @@ struct Generator final : c10::GeneratorImpl {
 
   static c10::DeviceType device_type() { return kXla; }
 
-  void set_current_seed(uint64_t seed) override { state = {seed, 0}; }
+  void set_current_seed(uint64_t seed) override {
+    TORCH_CHECK(!is_capturing_graph,
+                "A generator cannot be seeded while a graph is captured. Seed ",
+                "it before each replay that should repeat its numbers.");
+    state = {seed, 0};
+  }
+
   uint64_t current_seed() const override { return state.seed; }
   void set_offset(uint64_t offset) override { state.offset = offset; }
   uint64_t get_offset() const override { return state.offset; }

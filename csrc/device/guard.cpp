@@ -29,6 +29,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::Stream getStreamFromGlobalPool(c10::Device, bool) const override { return stream(); }
   c10::Stream exchangeStream(c10::Stream) const override { return stream(); }
 
+  // An override from torch 2.13 on.
+  virtual bool isStreamCapturing(const c10::Stream&) const { return is_capturing_graph; }
+
   // Pending work never finishes unless it is cut, so a query that only looked would spin for ever.
   bool queryStream(const c10::Stream&) const override { return host::synchronize(), true; }
   bool queryEvent(void*) const override { return host::synchronize(), true; }

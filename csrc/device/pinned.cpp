@@ -1,4 +1,5 @@
 // Pinned memory is ordinary host memory that answers `is_pinned()`: PJRT stages its own transfers.
+#include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <pthread.h>
 
@@ -21,7 +22,7 @@ void delete_pinned(void* data) {
   c10::free_cpu(data);
 }
 
-struct PinnedAllocator final : c10::Allocator {
+struct PinnedAllocator final : at::HostAllocator {
   // One DataLoader may fork its workers while the pinning thread of another holds the lock.
   PinnedAllocator() {
     pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
@@ -37,14 +38,25 @@ struct PinnedAllocator final : c10::Allocator {
   void copy_data(void* to, const void* from, size_t nbytes) const override {
     default_copy_data(to, from, nbytes);
   }
+
+  // It keeps nothing back, and an upload is over when it returns.
+  bool record_event(void*, void*, c10::Stream) override { return true; }
+  void empty_cache() override {}
+  at::HostStats get_stats() override { return {}; }
+  void reset_accumulated_stats() override {}
+  void reset_peak_stats() override {}
 };
+
+// Without one, `torch.accelerator.empty_host_cache` follows a null pointer.
+auto* const host_allocator = [] {
+  auto* allocator = new PinnedAllocator;
+  at::setHostAllocator(kXla, allocator);
+  return allocator;
+}();
 
 }  // namespace
 
-c10::Allocator* pinned_allocator() {
-  static auto* allocator = new PinnedAllocator;
-  return allocator;
-}
+c10::Allocator* pinned_allocator() { return host_allocator; }
 
 bool is_pinned(const void* data) {
   std::lock_guard lock(mutex);

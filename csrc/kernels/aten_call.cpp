@@ -43,6 +43,8 @@ c10::ScalarType dtype_of(ffi::DataType type) {
   switch (type) {
     case ffi::F32:
       return c10::kFloat;
+    case ffi::BF16:
+      return c10::kBFloat16;
     case ffi::F64:
       return c10::kDouble;
     case ffi::S64:
@@ -68,9 +70,9 @@ struct Argument {
 
 // The program describes the call in words of its own, with no pointers or process-local ids, so
 // that it still runs after a trip through the disk cache.
-class Description {
+class Reader {
  public:
-  explicit Description(ffi::Span<const int64_t> words) : next_(words.begin()) {}
+  explicit Reader(ffi::Span<const int64_t> words) : next_(words.begin()) {}
 
   int64_t word() { return *next_++; }
 
@@ -204,15 +206,15 @@ ffi::Future call_aten(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Re
       std::string(name).c_str(), std::string(overload).c_str()));
   ffi::Future future(job->done);
   job->guarded([&] {
-    Description description(words);
-    int64_t most = description.word();
+    Reader reader(words);
+    int64_t most = reader.word();
     for (const c10::Argument& argument : job->op.schema().arguments()) {
-      if (!argument.is_out()) job->arguments.push_back(description.argument(operands));
+      if (!argument.is_out()) job->arguments.push_back(reader.argument(operands));
     }
     for (size_t i = 0; i < results.size(); ++i) {
       ffi::AnyBuffer buffer = **results.get<ffi::AnyBuffer>(i);
       if (buffer.size_bytes() >= kLargeResultBytes) ask_for_huge_pages(buffer.untyped_data());
-      job->results.push_back({description.word(), description.tensor(buffer), {}});
+      job->results.push_back({reader.word(), reader.tensor(buffer), {}});
     }
     job->divide(most, std::max<int64_t>(pool.num_threads(), 1));
   });

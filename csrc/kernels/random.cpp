@@ -156,7 +156,7 @@ bool dropout(const c10::OperatorHandle&, Stack& stack, Seed seed) {
   return true;
 }
 
-[[maybe_unused]] const bool registered = [] {
+[[maybe_unused]] const bool has_samplers = [] {
   for (auto [substitute, names] :
        std::initializer_list<std::pair<Substitute, std::vector<std::string>>>{
            {uniform, {"uniform", "uniform_", "rand", "rand_like"}},

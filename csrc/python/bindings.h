@@ -48,6 +48,7 @@ at::Tensor tensor_over(const py::array& array, c10::ScalarType dtype);
 
 py::object launch_of(Graph graph);
 
+void bind_graphs(py::module_& module);
 void bind_interpreting(py::module_& module);
 void bind_launch(py::module_& module);
 void bind_placement(py::module_& module);

@@ -34,8 +34,13 @@ class Launch {
     for (const auto& input : graph_.inputs) origins_.push_back({input->outcome, input->output});
   }
 
-  py::bytes key() const {
-    return {reinterpret_cast<const char*>(graph_.key.data()), graph_.key.size() * sizeof(int32_t)};
+  // Always the same object, so that Python hashes it once.
+  py::object key() {
+    if (!key_) {
+      key_ = keep(py::bytes(reinterpret_cast<const char*>(graph_.key.data()),
+                            graph_.key.size() * sizeof(int32_t)));
+    }
+    return borrow(key_);
   }
 
   py::array_t<int64_t> scalars() const {
@@ -149,6 +154,7 @@ class Launch {
 
   bool donates() const { return graph_.donates; }
   bool needs_compile() const { return graph_.needs_compile; }
+  bool has_replay() const { return graph_.has_replay; }
   size_t size() const { return graph_.signatures.size(); }
 
  private:
@@ -159,6 +165,7 @@ class Launch {
   }
 
   Graph graph_;
+  PyRef key_;
   const int32_t outputs_ = static_cast<int32_t>(graph_.outputs.size());
   std::vector<Origin> origins_;
 };
@@ -244,6 +251,7 @@ void bind_launch(py::module_& module) {
            })
       .def_property_readonly("donates", &Launch::donates)
       .def_property_readonly("needs_compile", &Launch::needs_compile)
+      .def_property_readonly("has_replay", &Launch::has_replay)
       .def("__len__", &Launch::size)
       .def("interpret", &Launch::interpret)
       .def("taken_from", &Launch::taken_from)

@@ -93,6 +93,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("signals_are_waiting", &HeldSignals::are_waiting);
 
   bind_launch(module);
+  bind_graphs(module);
   bind_interpreting(module);
   bind_placement(module);
 }

@@ -24,6 +24,7 @@ struct CellAllocator final : c10::DeviceAllocator {
     int64_t live = live_bytes += static_cast<int64_t>(nbytes);
     if (live > peak_bytes && !is_rehearsing()) peak_bytes = live;
     auto* cell = new Cell(nbytes);
+    if (const StandIns* stand_ins = current_stand_ins()) cell->born_in = stand_ins->id;
     return {cell, cell, delete_cell, xla_device()};
   }
 
@@ -57,7 +58,11 @@ c10::Allocator* device_allocator() {
 void resize_storage(const c10::Storage& storage, size_t nbytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   c10::DataPtr resized = device_allocator()->allocate(nbytes);
-  device_allocator()->copy_data(resized.get(), &cell_of(storage), nbytes);
+  if (StandIns* stand_ins = current_stand_ins()) {
+    stand_ins->resize(storage, real_cell_of(storage), nbytes);
+  } else {
+    device_allocator()->copy_data(resized.get(), &cell_of(storage), nbytes);
+  }
   storage.set_data_ptr_noswap(std::move(resized));
   storage.set_nbytes(nbytes);
 }

@@ -174,7 +174,8 @@ void Cell::protect() {
 }
 
 void Cell::set(Value next) {
-  Trace& trace = step_trace();
+  // A real cell may die while its thread captures a graph.
+  Trace& trace = stands_in || is_rehearsing() ? step_trace() : shared_step();
   auto& cells = trace.cells;
   if (std::exchange(segment, 0) == trace.segment) trace.taped[taped_index].is_current = false;
   bool pending = next && !next.data() && !is_capturing();

@@ -42,7 +42,7 @@ struct TapedCell {
 
 // Every member needs the trace lock, except the destructor, which takes it.
 struct Cell {
-  explicit Cell(size_t nbytes) : nbytes(nbytes) {}
+  explicit Cell(size_t nbytes, bool stands_in = false) : nbytes(nbytes), stands_in(stands_in) {}
   Cell(const Cell&) = delete;
   ~Cell();
 
@@ -64,8 +64,11 @@ struct Cell {
   bool is_pending() const { return pending_index >= 0; }
 
   const size_t nbytes;
-  Value value;    // Null until the first write; a blank cell reads as zeros.
-  Layout layout;  // Where the elements of `value` lie. It covers the storage, without gaps.
+  const bool stands_in;  // For another cell: see stand_ins.h.
+  Value value;           // Null until the first write; a blank cell reads as zeros.
+  Layout layout;         // Where the elements of `value` lie. It covers the storage, without gaps.
+
+  uint64_t born_in = 0;  // The id of the stand-ins of the capture in which it was made, if any.
 
   // How its values are spread over devices, as an index into `_runtime.placements`. 0 is no mark.
   int32_t placement = 0;

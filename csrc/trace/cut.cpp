@@ -13,18 +13,7 @@ uint64_t last_walk = 0;
 // The nodes that some values depend on, and the graphs made from runs of them.
 class Cutter {
  public:
-  Cutter(const Trace& trace, const std::vector<Value>& roots) {
-    uint64_t walk = ++last_walk;
-    auto visit = [&](Node* node) {
-      if (node->signature && std::exchange(node->walk, walk) != walk) nodes_.push_back(node);
-    };
-    for (const Value& root : roots) visit(root.node.get());
-    for (const auto& effect : trace.effects) visit(effect.get());
-    for (size_t next = 0; next < nodes_.size(); ++next) {
-      for (const Value& operand : nodes_[next]->operands) visit(operand.node.get());
-    }
-    std::sort(nodes_.begin(), nodes_.end(),
-              [](Node* a, Node* b) { return a->position < b->position; });
+  Cutter(const Trace& trace, const std::vector<Value>& roots) : nodes_(needed_nodes(trace, roots)) {
     int32_t values = 0;
     for (Node* node : nodes_) {
       node->number = values;
@@ -116,6 +105,21 @@ class Cutter {
 
 }  // namespace
 
+std::vector<Node*> needed_nodes(const Trace& trace, const std::vector<Value>& roots) {
+  std::vector<Node*> nodes;
+  uint64_t walk = ++last_walk;
+  auto visit = [&](Node* node) {
+    if (node->signature && std::exchange(node->walk, walk) != walk) nodes.push_back(node);
+  };
+  for (const Value& root : roots) visit(root.node.get());
+  for (const auto& effect : trace.effects) visit(effect.get());
+  for (size_t next = 0; next < nodes.size(); ++next) {
+    for (const Value& operand : nodes[next]->operands) visit(operand.node.get());
+  }
+  std::ranges::sort(nodes, {}, &Node::position);
+  return nodes;
+}
+
 std::vector<Graph> cut_step(bool may_split) {
   Trace& trace = step_trace();
   const std::vector<Cell*> cells = trace.cells;
@@ -153,6 +157,7 @@ std::vector<Graph> cut_step(bool may_split) {
     const Node* last = nodes[count - 1];
     graphs.push_back(cutter.open(nodes.slice(0, count)));
     graphs.back().needs_compile = trace.needs_compile;
+    graphs.back().has_replay = trace.has_replay;
     // A later piece might still need an input, so pieces donate nothing.
     cutter.close(graphs.back(), last->number + last->signature->results,
                  length ? std::vector<Cell*>{} : cells);

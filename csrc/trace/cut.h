@@ -21,8 +21,12 @@ struct Graph {
   std::vector<c10::intrusive_ptr<Data>> outputs;  // They have no buffer until the graph is run.
   bool donates = false;
   bool needs_compile = false;
+  bool has_replay = false;
   std::shared_ptr<Outcome> outcome = std::make_shared<Outcome>();
 };
+
+// Those that `roots` or a check depend on, in the order of their recording. Needs the trace lock.
+std::vector<Node*> needed_nodes(const Trace& trace, const std::vector<Value>& roots);
 
 // Cuts all that is pending. The cells hold the graphs' outputs from then on, so the caller must
 // run the graphs, in order. With `may_split`, a long trace that repeats itself gives many short

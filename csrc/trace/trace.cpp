@@ -9,7 +9,7 @@ constexpr size_t kNodesInAnIrregularPiece = 1 << 11;
 
 thread_local std::vector<std::unique_ptr<Trace>> captures;
 
-thread_local Trace* rehearsed = nullptr;
+thread_local Trace* own_step = nullptr;
 
 thread_local struct {
   uint64_t cuts = 0;
@@ -55,7 +55,7 @@ Value Trace::add(std::shared_ptr<const Signature> signature, Values operands, Sc
   ids.push_back(signature->id);
   if (signature->effects) {
     effects.push_back(node);
-    if (captures.empty() && !rehearsed) last_check = {cuts, static_cast<int32_t>(effects.size())};
+    if (captures.empty() && !own_step) last_check = {cuts, static_cast<int32_t>(effects.size())};
   }
   node->signature = std::move(signature);
   node->operands = std::move(operands);
@@ -82,7 +82,7 @@ bool Trace::is_full() {
 }
 
 int32_t Trace::checks_of_this_thread() const {
-  if (rehearsed) return static_cast<int32_t>(effects.size());
+  if (own_step) return static_cast<int32_t>(effects.size());
   return last_check.cuts == cuts ? last_check.count : 0;
 }
 
@@ -91,21 +91,29 @@ void Trace::clear() {
   continued = ids.size() >= kMaxNodes;
   ids.clear();
   effects.clear();
-  needs_compile = false;
+  needs_compile = has_replay = false;
   uploaded_bytes = 0;
   limit = kMaxNodes;
 }
 
-Trace& step_trace() {
+Trace& shared_step() {
   static auto& trace = *new Trace;
-  return rehearsed ? *rehearsed : trace;
+  return trace;
 }
 
-Rehearsal::Rehearsal() { rehearsed = &trace_; }
+Trace& step_trace() { return own_step ? *own_step : shared_step(); }
 
-Rehearsal::~Rehearsal() { rehearsed = nullptr; }
+OwnStep::OwnStep(StandIns* stand_ins) {
+  trace_.stand_ins = stand_ins;
+  trace_.sharded = step_trace().sharded.load();
+  outer_ = std::exchange(own_step, &trace_);
+}
 
-bool is_rehearsing() { return rehearsed; }
+OwnStep::~OwnStep() { own_step = outer_; }
+
+bool has_own_step() { return own_step; }
+
+bool is_rehearsing() { return own_step && !own_step->stand_ins; }
 
 void begin_capture() { captures.push_back(std::make_unique<Trace>()); }
 

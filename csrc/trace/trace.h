@@ -12,6 +12,8 @@ namespace xlaplugin {
 // Guards every cell, node and trace. Whoever holds it must not take the GIL or drop an xla tensor.
 std::mutex& trace_mutex();
 
+class StandIns;
+
 struct Trace {
   Value add(std::shared_ptr<const Signature> signature, Values operands, Scalars scalars = {});
 
@@ -36,6 +38,9 @@ struct Trace {
   bool eager = false;      // Every operator fills the trace.
 
   bool needs_compile = false;  // It has a node that is worth nothing but in a program.
+  bool has_replay = false;     // Its user has asked for a program, by capturing a graph.
+
+  StandIns* stand_ins = nullptr;  // Of the trace in which a graph is captured.
 
   // A segment lasts from one step end, or read of a new value, to the next. See aten/tape.h.
   uint64_t segment = 1;
@@ -48,7 +53,10 @@ struct Trace {
   static constexpr size_t kMaxUploadedBytes = size_t{2} << 30;
 };
 
-// The trace of the step, which all threads share.
+// The trace of the step that all threads share.
+Trace& shared_step();
+
+// That one, unless this thread has a step of its own.
 Trace& step_trace();
 
 // A capture sends one thread's nodes to a trace of their own, to be lowered as a unit and never
@@ -58,16 +66,18 @@ std::unique_ptr<Trace> end_capture();
 bool is_capturing();
 
 // While this lives, the thread has a step of its own. It must touch only cells that were made for
-// it, and drop them before the end.
-class Rehearsal {
+// it, and drop them before the end. With no stand-ins it is a rehearsal: see aten/tape.h.
+class OwnStep {
  public:
-  Rehearsal();
-  Rehearsal(const Rehearsal&) = delete;
-  ~Rehearsal();
+  explicit OwnStep(StandIns* stand_ins = nullptr);
+  OwnStep(const OwnStep&) = delete;
+  ~OwnStep();
 
  private:
   Trace trace_;
+  Trace* outer_;
 };
+bool has_own_step();
 bool is_rehearsing();
 
 // The innermost capture of this thread, or else the step's trace.

@@ -225,3 +225,14 @@ def test_checkpointed_dropout_has_one_mask_for_both_passes(backend):
         results[-1].sum().backward()
         assert_close(x.grad, results[-1])
     assert not torch.equal(*results)
+
+
+@pytest.mark.usefixtures("way")
+def test_an_operator_with_no_meta_kernel_can_be_traced():
+    host, cell = twins(nn.GRUCell(4, 6))
+    x = torch.randn(3, 4)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: cell(x, cell(x)), fullgraph=True)
+    compiled(x.to(XLA)).sum().backward()
+    host(x, host(x)).sum().backward()
+    assert_close(cell.weight_hh.grad, host.weight_hh.grad)

@@ -107,6 +107,16 @@ def _ninja_command() -> list[str]:
     return [found, "-j", str(int(jobs))]
 
 
+def _units(sources: _Sources) -> _Sources:
+    """The files of a folder are compiled as one, since most of the time goes to torch's headers."""
+    units: _Sources = {}
+    for name in sources:
+        if name.endswith(".cpp"):
+            unit = f"{Path(name).parts[0]}.cc"
+            units[unit] = units.get(unit, b"") + os.fsencode(f'#include "{name}"\n')
+    return units
+
+
 def _ninja_file(sources: _Sources, warnings_as_errors: bool) -> bytes:
     compiler = _compiler()
     headers = Path(jaxlib.__file__).parent / "include", _TORCH / "include", _python_headers()
@@ -117,7 +127,7 @@ def _ninja_file(sources: _Sources, warnings_as_errors: bool) -> bytes:
     def words(items: list[str]) -> str:
         return shlex.join(items).replace("$", "$$")
 
-    units = {name[:-4].replace("/", "_") + ".o": name for name in sources if name.endswith(".cpp")}
+    units = {name + ".o": name for name in _units(sources)}
     lines = [
         "rule compile",
         f"  command = {words(compiler + flags)} -MMD -MF $out.d -c $in -o $out",
@@ -161,7 +171,7 @@ def _compile(sources: _Sources, work: Path, lock: int, warnings_as_errors: bool)
         file=sys.stderr,
     )
     # ninja goes by times, and an installer may give new sources old ones. So it gets copies.
-    for name, text in sources.items():
+    for name, text in (sources | _units(sources)).items():
         copy = work / "csrc" / name
         copy.parent.mkdir(parents=True, exist_ok=True)
         if not copy.exists() or copy.read_bytes() != text:

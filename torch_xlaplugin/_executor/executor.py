@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import torch
 
-from torch_xlaplugin._base import events, settings, statistics
+from torch_xlaplugin._base import call_sites, events, settings, statistics
 from torch_xlaplugin._base.console import complain
 from torch_xlaplugin._base.events import Kind, observed
 from torch_xlaplugin._base.extension import _C
@@ -185,6 +185,8 @@ def _note_if_idle() -> bool:
 def _cut(may_split: bool, ends_segment: bool = True) -> None:
     global _stepping_thread
     client.device()
+    if _C.is_capturing_graph():
+        return
     if not may_split:
         _stepping_thread = threading.get_ident()
 
@@ -296,9 +298,21 @@ def synchronize() -> None:
 
 
 @torch.compiler.disable
+def refuse_read() -> None:
+    line, *_ = *call_sites.stack(), call_sites.UNKNOWN
+    raise RuntimeError(
+        f"{line} needs the values of an xla tensor, but a graph is being captured, and nothing "
+        "runs until it is replayed. Read them after the replay. Operators that fall back to the "
+        "CPU, and those whose result's shape depends on values, read too."
+    )
+
+
+@torch.compiler.disable
 @observed(Kind.READ)
 def buffer_of(whole: torch.Tensor) -> jax.Array | np.ndarray:
     """The finished value of a tensor that is the whole of its cell."""
+    if _C.is_capturing_graph():
+        refuse_read()
     # A logging thread that ran pending index checks would cut the loop's step at a random point.
     if _C.needs_cut(whole, threading.get_ident() == _stepping_thread):
         _run_and_wait()

@@ -3,8 +3,8 @@
 A new call runs at once. Calls that keep coming in one order are *heated*: from then on they are
 recorded. The graph that they form is interpreted until its program, compiled in the background, is
 ready. Like a skier who buys once the rent has reached the price, we heat and compile when the time
-spent interpreting has reached the likely cost. Only a script that ends its own steps gets its
-first few compiled sooner, since it has asked for that.
+spent interpreting has reached the likely cost. Only a script that ends or captures its own steps
+gets them compiled sooner, since it has asked for that.
 """
 
 import dataclasses
@@ -139,7 +139,9 @@ def reason_to_interpret(launch: _C.Launch) -> str:
         record.fastest_ns = float("inf") if len(times) == times.maxlen else record.fastest_ns
         return record.verdict
     size, is_free = len(launch), not compiler.running
-    if program or (is_free and (record.pays(size) or (record.runs and _claim(size)))):
+    if program or (
+        is_free and (launch.has_replay or record.pays(size) or (record.runs and _claim(size)))
+    ):
         _compile(launch, record.scalars)
         return COMPILING
     _keep_for_a_head_start(launch)

@@ -26,7 +26,7 @@ in_optimizer = threading.local()  # It has an attribute while this thread is ins
 
 def on_failure(action: Callable[[], None]) -> None:
     """`action` takes back a change on the host, if what has been recorded so far fails."""
-    if _C.has_pending():
+    if _C.has_pending() and not _C.is_capturing_graph():
         _pending.append(Undo(_C.checks_so_far(), action))
 
 

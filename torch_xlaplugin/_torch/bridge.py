@@ -11,6 +11,7 @@ from torch_xlaplugin._base import call_sites
 from torch_xlaplugin._executor import executor, interpreting
 from torch_xlaplugin._lowering import planner, specs
 from torch_xlaplugin._runtime import transfers
+from torch_xlaplugin._torch import graphs
 
 Number = _untraced(lambda *fields: specs.Number(*fields))
 Operand = _untraced(lambda *fields: specs.Operand(*fields))
@@ -28,6 +29,8 @@ run_alone = interpreting.run_alone
 download = executor.download
 synchronize = executor.synchronize
 send = transfers.send
+refuse_read = executor.refuse_read
+XLAGraph = graphs.XLAGraph
 
 
 @_untraced

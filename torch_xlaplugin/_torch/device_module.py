@@ -10,10 +10,14 @@ import torch
 from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._executor import execution, executor
 from torch_xlaplugin._runtime import client
-from torch_xlaplugin._torch import autocast
+from torch_xlaplugin._torch import autocast, graphs
 
 Stream = torch.Stream
 Event = torch.Event
+XLAGraph = graphs.XLAGraph
+graph = graphs.graph
+graph_pool_handle = graphs.graph_pool_handle
+is_current_stream_capturing = graphs.is_current_stream_capturing
 default_generators = (_C.default_generator(),)
 
 memory_allocated = torch.accelerator.memory_allocated

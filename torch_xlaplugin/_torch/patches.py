@@ -26,6 +26,7 @@ from torch_xlaplugin._distributed.sharded_tensor import XLAShardedTensor
 from torch_xlaplugin._torch import autocast, compile_backend, dlpack, serialization, storages
 from torch_xlaplugin._torch.optimizers import (
     automatic_steps,
+    captured_steps,
     dtype_switches,
     failed_steps,
     first_step,
@@ -131,6 +132,7 @@ PATCHES = (
 _Hook = Callable[[torch.optim.Optimizer], None]
 BEFORE_STEP: tuple[_Hook, ...] = (
     lambda _: events.emit(events.Kind.OPTIMIZER, events.now()),  # Reports find the steps by it.
+    captured_steps.before_step,  # Refuses to capture counts that are on the host.
     failed_steps.before_step,  # Keeps a late error from interrupting the step.
     dtype_switches.before_step,  # Warns of XLA_USE_BF16, which libraries set late.
     first_step.before_step,  # Makes the state early, which saves a compile.
@@ -139,6 +141,7 @@ BEFORE_STEP: tuple[_Hook, ...] = (
 AFTER_STEP: tuple[_Hook, ...] = (
     marks.mark_state,  # Shards state that the step made.
     failed_steps.after_step,  # Takes the step counts back if the step turns out to fail.
+    captured_steps.after_step,  # Refuses to capture the making of state.
     automatic_steps.after_step,  # Ends the step for a loop that does not.
 )
 

@@ -57,5 +57,6 @@ def register() -> None:
     if torch._C._dispatch_key_for_device("xla") != "PrivateUse1":
         raise ImportError(f"In torch {torch.__version__}, 'xla' cannot name a PrivateUse1 backend.")
     _C.install(bridge, _recorded_operators())
+    _C.register_graph()
     torch._register_device_module("xla", device_module)
     patches.apply()

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._torch.optimizers import adam, sgd, step_counts
 
 # Not their subclasses, which may keep other state, or tell the first step by having none.
@@ -29,9 +30,7 @@ def _initial_state(optimizer: torch.optim.Optimizer, group: Any, param: torch.Te
     step = torch.zeros((), dtype=torch.float64 if is_double else torch.float32, device="cpu")
     names = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
     moments = {name: _zeros_like(param) for name in names}
-    # The counts of a fused optimizer go to the device together, later.
-    on_device = group["capturable"] and not group["fused"]
-    return {"step": step.to(param.device) if on_device else step, **moments}
+    return {"step": step, **moments}
 
 
 def before_step(optimizer: torch.optim.Optimizer) -> None:
@@ -46,11 +45,15 @@ def before_step(optimizer: torch.optim.Optimizer) -> None:
             if is_due and (state := _initial_state(optimizer, group, param)):
                 optimizer.state[param] = state
                 made.append(state)
-        if made and group["fused"] and type(optimizer) in _ADAMS:
+        if made and type(optimizer) in _ADAMS and (group["fused"] or group["capturable"]):
             step_counts.pack(made, torch.device("xla"))
 
 
 def start_scaler(theirs: Callable[..., None], scaler: Any, device: torch.device) -> None:
+    if _C.is_capturing_graph():
+        raise RuntimeError(
+            "Each replay would reset this GradScaler. Run a step before the capture."
+        )
     theirs(scaler, torch.device("cpu") if device.type == "xla" else device)
     scaler._scale = scaler._scale.to(device)
     scaler._growth_tracker = scaler._growth_tracker.to(device)

@@ -1,8 +1,8 @@
 """Records the default step of torch's Adam and AdamW as one node.
 
 Their `_foreach_` form takes nine calls, and Python arithmetic for every parameter. On a small model
-that is a quarter of the host's time. With `fused=True` the update is one node already, and the
-step counts become another.
+that is a quarter of the host's time. With `fused=True` the update is one node already. Step counts
+that are on the device become another.
 """
 
 from collections.abc import Callable
@@ -23,10 +23,15 @@ def _is_plain(params: Tensors, options: dict[str, Any]) -> bool:
         not torch.compiler.is_compiling()
         and bool(params)
         and params[0].device.type == "xla"
-        and not (options["capturable"] or options["differentiable"])
-        and all(isinstance(options[name], int | float) for name in _NUMBERS)
+        and not options["differentiable"]
+        and all(isinstance(options[name], int | float) for name in _NUMBERS[1:])
+        and (isinstance(options["lr"], int | float) or options["lr"].shape == ())
         and all(param.dtype in _DTYPES and not param.is_cpu for param in params)
     )
+
+
+def _on_host(steps: Tensors) -> bool:
+    return all(step.is_cpu for step in steps)
 
 
 def _step(tensors: tuple[Tensors, ...], options: dict[str, Any], *more: str) -> None:
@@ -36,10 +41,14 @@ def _step(tensors: tuple[Tensors, ...], options: dict[str, Any], *more: str) -> 
 
 def default_step(theirs: Callable[..., None], *tensors: Tensors, **options: Any) -> None:
     params, steps = tensors[0], tensors[-1]
-    if not (_is_plain(params, options) and all(step.is_cpu for step in steps)):
+    is_plain, capturable = _is_plain(params, options), options["capturable"]
+    if is_plain and capturable and step_counts.are_packed(steps, params[0].device):
+        step_counts.advance(steps, None)
+    elif is_plain and not (capturable or torch.is_tensor(options["lr"])) and _on_host(steps):
+        # The counts stay on the CPU, as torch keeps them, and travel as the node's scalars.
+        torch._foreach_add_(steps, torch.ones((), device="cpu"), alpha=1.0)
+    else:
         return theirs(*tensors, **options)
-    # The counts stay on the CPU, as torch keeps them, and travel as the node's scalars.
-    torch._foreach_add_(steps, torch.ones((), device="cpu"), alpha=1.0)
     _step(tensors, options)
     # Unlike the operators that it stands for, it does not tell autograd what it changed.
     torch.autograd.graph.increment_version(params)

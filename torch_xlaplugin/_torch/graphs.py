@@ -1,0 +1,107 @@
+"""Captured graphs, with the habits of `torch.cuda.graph`. csrc/aten/replay.h does the work."""
+
+import os
+import sys
+import threading
+from pathlib import Path
+
+import torch
+
+from torch_xlaplugin._base.extension import _C
+from torch_xlaplugin._debug import graphs
+from torch_xlaplugin._executor import executor
+from torch_xlaplugin._lowering.graph import Graph
+from torch_xlaplugin._lowering.printing import node_sites
+
+
+def graph_pool_handle() -> tuple[int, int]:
+    """XLA plans a program's memory by itself, so all graphs have the same pool."""
+    return 0, 0
+
+
+def is_current_stream_capturing() -> bool:
+    return _C.is_capturing_graph()
+
+
+class XLAGraph:
+    """A step that is recorded once, and replayed on the tensors that it was captured with."""
+
+    def __init__(self, keep_graph: bool = False) -> None:
+        self._replay: _C.Replay | None = None
+        self._capturer: int | None = None  # The thread, while it captures.
+        self._handled: BaseException | None = None
+
+    @torch.compiler.disable
+    def capture_begin(self, pool: object = None, capture_error_mode: str = "global") -> None:
+        if self._replay or self._capturer:
+            raise RuntimeError("This graph already has a capture. Call reset(), or make another.")
+        torch.get_device_module("xla").set_device(None)
+        _C.Replay.begin()
+        self._capturer, self._handled = threading.get_ident(), sys.exception()
+
+    @torch.compiler.disable
+    def capture_end(self) -> None:
+        if self._capturer != threading.get_ident():
+            raise RuntimeError("capture_end() has to follow capture_begin() on the same thread.")
+        replay, handled = _C.Replay.end(), self._handled
+        self._capturer = self._handled = None
+        # `torch.accelerator.Graph` does not say whether its block raised. Half a step is no step.
+        self._replay = replay if sys.exception() is handled else None
+
+    def _captured(self) -> _C.Replay:
+        if not self._replay:
+            raise RuntimeError("This graph has no finished capture.")
+        return self._replay
+
+    @torch.compiler.disable
+    def replay(self) -> None:
+        """Starts the step, and ends it as `sync` would."""
+        while not self._captured().play():
+            executor.run_pending()
+        executor.mark_step()
+
+    def instantiate(self) -> None:
+        self._captured()
+
+    def reset(self) -> None:
+        if self._capturer:
+            self.capture_end()
+        self._replay = None
+
+    def pool(self) -> tuple[int, int]:
+        return graph_pool_handle()
+
+    def register_generator_state(self, generator: torch.Generator) -> None:
+        """Never needed: every generator that the capture draws from advances."""
+
+    def enable_debug_mode(self) -> None:
+        """Never needed: a dump is always possible."""
+
+    def debug_dump(self, debug_path: str | os.PathLike[str]) -> None:
+        """Writes the operators as text, each with its line."""
+        captured = Graph(launch := self._captured().launch())
+        sites, constants = node_sites(captured, launch.sites), captured.constants(launch.scalars)
+        Path(debug_path).write_text(graphs.as_text(captured, sites, constants) + "\n")
+
+    def __del__(self) -> None:
+        if self._capturer == threading.get_ident():
+            self.reset()
+
+
+class graph:  # noqa: N801 (torch's name)
+    """Captures its block into `xla_graph`. The other arguments are CUDA's, and have no effect."""
+
+    def __init__(
+        self,
+        xla_graph: XLAGraph,
+        pool: object = None,
+        stream: object = None,
+        capture_error_mode: str = "global",
+    ) -> None:
+        self.xla_graph = xla_graph
+
+    def __enter__(self) -> None:
+        self.xla_graph.capture_begin()
+
+    def __exit__(self, *exception: object) -> None:
+        self.xla_graph.capture_end()
