@@ -29,6 +29,7 @@ CONTENDERS = {
     "inductor": Contender(None, "inductor"),
     "lazy": Contender("torch_xlaplugin"),
     "compiled": Contender("torch_xlaplugin", "openxla"),
+    "captured": Contender("torch_xlaplugin", "capture"),
     "always-compile": Contender("torch_xlaplugin", execution="compile"),
     "torch_xla": Contender("torch_xla"),
 }
@@ -100,7 +101,7 @@ def parse_options() -> argparse.Namespace:
         "--contenders",
         nargs="+",
         choices=CONTENDERS,
-        default=["eager", "inductor", "lazy", "compiled"],
+        default=["eager", "inductor", "lazy", "compiled", "captured"],
         help="the first is the reference for values and speed",
     )
     parser.add_argument("--host", choices=["cpu", "cuda"], default="cpu")

@@ -99,7 +99,10 @@ class Trainer:
         self.batches = [self.work.batch() for _ in range(8)]
         self.model = self.work.model.to(backend.device)
         self.optimizer, self.scaler = backend.optimizer(self.work), backend.scaler(self.work.amp)
-        if compiler:
+        self.captures, self.graph = compiler == "capture", None
+        if self.captures and self.optimizer and "capturable" in self.optimizer.defaults:
+            self.optimizer.param_groups[0]["capturable"] = True
+        if compiler and not self.captures:
             self.model = torch.compile(self.model, backend=compiler)
         self.spent = {"record": 0.0, "dispatch": 0.0}
 
@@ -109,9 +112,7 @@ class Trainer:
         with torch.autocast(x.device.type, torch.float16):
             return F.cross_entropy(model(x), y)
 
-    def step(self, index: int) -> torch.Tensor:
-        start = time.thread_time()
-        x, y = (tensor.to(self.backend.device) for tensor in self.batches[index % 8])
+    def _learn(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         with torch.set_grad_enabled(self.optimizer is not None):
             loss = self._loss(self.model, x, y)
         if self.optimizer:
@@ -119,6 +120,25 @@ class Trainer:
             self.scaler.scale(loss).backward()
             self.scaler.step(self.optimizer)
             self.scaler.update()
+        return loss
+
+    def _replay(self, batch: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+        if not self.graph:
+            self.graph, self.inputs = torch.xla.XLAGraph(), [t.to("xla") for t in batch]
+            with torch.xla.graph(self.graph):
+                self.loss = self._learn(*self.inputs)
+        for target, source in zip(self.inputs, batch, strict=True):
+            target.copy_(source)
+        self.graph.replay()
+        return self.loss
+
+    def step(self, index: int) -> torch.Tensor:
+        start, batch = time.thread_time(), self.batches[index % 8]
+        if self.graph or (self.captures and index):
+            loss = self._replay(batch)
+            self.spent["dispatch"] += time.thread_time() - start
+            return loss
+        loss = self._learn(*(tensor.to(self.backend.device) for tensor in batch))
         recorded = time.thread_time()
         self.backend.end_step()
         self.spent["record"] += recorded - start

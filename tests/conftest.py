@@ -12,6 +12,9 @@ os.environ["XLA_PERSISTENT_CACHE_PATH"] = _CACHE.name
 # The interpreter would hide faults of the lowerings. Tests of both ways use the fixture `way`.
 os.environ.setdefault("XLA_EXECUTION", "compile")
 
+# The tests give torch one thread, and kernels that share out their work need two.
+os.environ.setdefault("PJRT_NPROC", "2")
+
 # Each commit checks another slice of the operators. Outside a checkout the seed is empty.
 if "CONFORMANCE_SEED" not in os.environ:
     _commit = subprocess.getoutput("git rev-parse --short=8 HEAD 2>/dev/null")

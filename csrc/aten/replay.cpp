@@ -69,11 +69,15 @@ std::unique_ptr<Replay> Replay::end() {
   for (const StandIns::Pair& pair : pairs) alive.emplace_back(pair.storage.lock());
 
   std::lock_guard lock(trace_mutex());
+  std::vector<Cell*> lasting;
+  for (size_t i = 0; i < pairs.size(); ++i) {
+    if (alive[i]) lasting.push_back(pairs[i].cell.get());
+  }
+  protect(std::move(lasting));
   replay->reads_.resize(pairs.size());
   for (size_t i = 0; i < pairs.size(); ++i) {
     Cell& cell = *pairs[i].cell;
     if (!alive[i] || cell.value.node == pairs[i].start.node) continue;
-    cell.protect();
     replay->writes_.push_back({alive[i], cell.nbytes, cell.layout, cell.value, cell.placement});
   }
   auto use = [&](const Value& value) {

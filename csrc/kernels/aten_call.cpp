@@ -43,8 +43,6 @@ c10::ScalarType dtype_of(ffi::DataType type) {
   switch (type) {
     case ffi::F32:
       return c10::kFloat;
-    case ffi::BF16:
-      return c10::kBFloat16;
     case ffi::F64:
       return c10::kDouble;
     case ffi::S64:

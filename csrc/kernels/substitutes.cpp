@@ -163,6 +163,16 @@ bool matrix_exp(const c10::OperatorHandle& op, Stack& stack, Seed) {
   return true;
 }
 
+// CUDA's kernel counts integers, and code that asks "is this the CPU?" passes them.
+bool histc(const c10::OperatorHandle& op, Stack& stack, Seed) {
+  c10::ScalarType dtype = stack[0].toTensor().scalar_type();
+  bool is_integer = c10::isIntegralType(dtype, /*includeBool=*/false) && stack.size() == 4;
+  if (is_integer) stack[0] = stack[0].toTensor().to(c10::kDouble);
+  op.callBoxed(stack);
+  if (is_integer) stack[0] = stack[0].toTensor().to(c10::kLong).to(dtype);
+  return true;
+}
+
 bool barrier(const c10::OperatorHandle&, Stack&, Seed) { return true; }
 
 [[maybe_unused]] const bool registered = [] {
@@ -177,6 +187,7 @@ bool barrier(const c10::OperatorHandle&, Stack&, Seed) { return true; }
     add_substitute(name, fused_optimizer);
   }
   add_substitute("aten::linalg_matrix_exp", matrix_exp);
+  add_substitute("aten::histc", histc);
   add_substitute("xlaplugin::barrier", barrier);
   return true;
 }();

@@ -120,12 +120,21 @@ std::vector<Node*> needed_nodes(const Trace& trace, const std::vector<Value>& ro
   return nodes;
 }
 
+void protect(std::vector<Cell*> cells) {
+  std::erase_if(cells, [](const Cell* cell) { return cell->history.empty(); });
+  // Their own order depends on when other tensors died, and must stay out of the key.
+  std::ranges::stable_sort(cells, {}, [](const Cell* cell) {
+    return std::pair(cell->value.node->position, cell->value.index);
+  });
+  std::ranges::for_each(cells, &Cell::protect);
+}
+
 std::vector<Graph> cut_step(bool may_split) {
   Trace& trace = step_trace();
   const std::vector<Cell*> cells = trace.cells;
   int64_t length = may_split ? trace.piece_length() : 0;
   // A piece does not see the checks of the others.
-  if (!length) std::ranges::for_each(cells, &Cell::protect);
+  if (!length) protect(cells);
   std::vector<Value> roots;
   roots.reserve(cells.size());
   for (const Cell* cell : cells) roots.push_back(cell->value);

@@ -28,6 +28,9 @@ struct Graph {
 // Those that `roots` or a check depend on, in the order of their recording. Needs the trace lock.
 std::vector<Node*> needed_nodes(const Trace& trace, const std::vector<Value>& roots);
 
+// Calls `Cell::protect` on each. Needs the trace lock.
+void protect(std::vector<Cell*> cells);
+
 // Cuts all that is pending. The cells hold the graphs' outputs from then on, so the caller must
 // run the graphs, in order. With `may_split`, a long trace that repeats itself gives many short
 // graphs with equal keys. Needs the trace lock.

@@ -160,3 +160,20 @@ def test_a_switch_for_half_precision_is_not_ignored_in_silence(monkeypatch):
         optimizer.step()
         optimizer.step()
     assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("masked", [False, True])
+def test_flash_attention(causal, masked):
+    from torch_xla.experimental.custom_kernel import flash_attention
+
+    (q, k, v), bias = torch.randn(3, 2, 2, 5, 4), torch.randn(2, 2, 5, 5) * masked
+    segments = torch.tensor([[0, 0, 1, 1, 1], [0, 1, 1, 2, 2]]) * masked
+    scores = (q @ k.mT + bias) / 2
+    for b, i, j in torch.ones(2, 5, 5).nonzero():
+        if segments[b, i] != segments[b, j] or (causal and j > i):
+            scores[b, :, i, j] = -torch.inf
+    more = {"q_segment_ids": segments, "kv_segment_ids": segments, "ab": bias} if masked else {}
+    more = {name: tensor.to("xla") for name, tensor in more.items()}
+    y = flash_attention(q.to("xla"), k.to("xla"), v.to("xla"), causal, sm_scale=0.5, **more)
+    torch.testing.assert_close(y.cpu(), scores.softmax(-1) @ v)

@@ -244,3 +244,23 @@ def test_a_read_on_another_thread_leaves_the_step_whole():
     with ThreadPoolExecutor() as pool:
         assert pool.submit(done.item).result() == 1
     assert samples("ExecuteTime") == 0
+
+
+def test_a_step_that_takes_longer_to_record_than_to_run_should_be_captured():
+    x = torch.ones(1).to(XLA)
+
+    def step():
+        for _ in range(400):
+            x.add_(1)
+
+    def kinds(turn):
+        with quietly() as explanation:
+            for _ in range(8):
+                turn()
+                xla.sync()
+        return [finding["kind"] for finding in explanation.report["findings"]]
+
+    assert kinds(step) == ["host_bound"]
+    with torch.xla.graph(graph := torch.xla.XLAGraph()):
+        step()
+    assert kinds(graph.replay) == []

@@ -227,3 +227,18 @@ def test_the_way_is_read_as_people_type_it(monkeypatch):
     with pytest.raises(ValueError, match="XLA_EXECUTION='fast' is not a way"):
         xla.runtime.execution()
     monkeypatch.undo()
+
+
+def test_a_head_start_compiles_the_very_step_that_has_an_index_check():
+    width = next(_widths)
+    layers = [nn.Linear(width, width) for _ in range(6)]
+    model = nn.Sequential(*layers).to(XLA)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(8):
+        optimizer.zero_grad()
+        x, y = torch.randn(4, width).to(XLA), torch.randint(width, (4,)).to(XLA)
+        nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        xla.sync()
+        wait_for_background()
+    assert compiles() == 1 and programs_run() >= 3

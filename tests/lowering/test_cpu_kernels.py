@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from support import XLA, assert_close, assert_like_eager
 
 import torch_xlaplugin
-from torch_xlaplugin._lowering import native
+from torch_xlaplugin._base import threads
 
 
 def with_gradients(function):
@@ -109,5 +109,16 @@ def test_portable_programs_call_no_aten_kernel():
 
 
 def test_more_cores_than_the_batch_share_out_the_channels(monkeypatch):
-    monkeypatch.setattr(native, "CORES", 64)
+    monkeypatch.setattr(threads, "count", lambda: 64)
     assert_like_eager(with_gradients(F.conv2d), *doubles((3, 5, 13, 13), (7, 5, 2, 2)))
+
+
+@pytest.mark.parametrize("shape", [(3, 50, 1000), (40, 1001, 5), (2, 1, 9000)])
+def test_sums_of_columns(shape):
+    assert_like_eager(lambda x: (x.sum((0, 1)), (x * x).mean(0)), *doubles(shape))
+
+
+@pytest.mark.parametrize("affine", [False, True])
+def test_layer_norm(affine):
+    norm = with_gradients(lambda x, *rest: F.layer_norm(x.transpose(0, 1), (9, 31), *rest))
+    assert_like_eager(norm, *doubles((7, 71, 9, 31), *[(9, 31)] * 2 * affine))

@@ -46,3 +46,12 @@ def test_a_sorter_out_of_range_raises():
     edges = torch.arange(3.0, device=XLA)
     with pytest.raises(IndexError, match="searchsorted"):
         torch.searchsorted(edges, edges, sorter=torch.tensor([0, 1, 3], device=XLA)).cpu()
+
+
+@pytest.mark.usefixtures("way")
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.int64])
+def test_histc_counts_integers_as_cuda_does(dtype):
+    ids = torch.tensor([0, 3, 3, 1, 4, 3], dtype=dtype).to("xla")
+    counts = torch.histc(ids, bins=4, min=0, max=3)
+    assert (counts.dtype, counts.tolist()) == (dtype, [1, 1, 0, 3])
+    assert torch.histc(ids, bins=2).tolist() == [2, 4]

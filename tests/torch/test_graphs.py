@@ -190,7 +190,7 @@ def test_a_bad_index_in_a_replay_raises_and_keeps_the_weights():
     before = model.weight.tolist()
     _checked = x[y.clamp(0, 2)]  # An earlier check in the same step.
     y.fill_(7)
-    with pytest.raises(IndexError, match="test_graphs.py"):
+    with pytest.raises(IndexError, match=r"test_graphs\.py"):
         graph.replay() or loss.item()
     assert model.weight.tolist() == before
     y.fill_(1)

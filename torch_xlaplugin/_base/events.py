@@ -59,6 +59,7 @@ class Event(Generic[_Program]):
     call: "Event[_Program] | None" = None  # The call that this is part of.
     program: _Program = None  # type: ignore[assignment]  # Of a graph, compile, dispatch or run.
     sites: list[int] | None = None  # Of the nodes of a run.
+    replayed: bool = False  # Of a dispatch.
     values: dict[str, Any] | None = None  # Of a scope, or of an interpreted run.
 
     @property

@@ -74,8 +74,7 @@ _GROUPS = (
     ),
     (
         "experimental",
-        "custom_kernel fori_loop pallas_kernels scan scan_layers splash_attention "
-        "stablehlo_custom_call",
+        "fori_loop pallas_kernels scan scan_layers splash_attention stablehlo_custom_call",
         _USE_JAX,
     ),
     ("experimental", "assume_pure", "Use `torch.compile`."),

@@ -16,6 +16,8 @@ _WARM_UP_STEPS = 3
 _RECURRING = 3
 # Of the time of the steps. Below it, a cost that cuts no step apart is not worth a finding.
 _NOTABLE = 0.15
+# A step with fewer operators spends its time on other things than recording them.
+_MANY_OPERATORS = 100
 
 _FIXES = {
     "host_read": "Read the value aside from the loop, with xm.add_step_closure(..., "
@@ -29,6 +31,8 @@ _FIXES = {
     "persistent_workers=True, or preprocess the data once, before training.",
     "interpreted": "Keep shapes and options fixed: pad to one length or to a few buckets, give the "
     "DataLoader drop_last=True, and generate with a static cache.",
+    "host_bound": "Capture the step with torch.xla.graph, and replay it. torch.compile spares the "
+    "model's share of that time.",
     "host_work": "Do this less often, or on another thread, as "
     "xm.add_step_closure(..., run_async=True) does.",
 }
@@ -181,10 +185,32 @@ def _stalls(recording: Recording, stalls: Sequence[Stall]) -> Iterator[Finding]:
             yield _finding("host_work", line, lost, f"{text}this line runs on the host.")
 
 
+def _host_bound(recording: Recording) -> Iterator[Finding]:
+    """Of the latest steps that each ran one and the same large program."""
+    runs = grouped(recording.runs, lambda run: recording.step_at(run.end))
+    steady: list[Event] = []
+    for index in reversed(range(_WARM_UP_STEPS, len(recording.steps))):
+        run, *others = runs.get(index) or [None]
+        if others or not (run and run.program) or (steady and steady[0].program is not run.program):
+            break
+        steady.append(run)
+    if len(steady) < _RECURRING or (count := operators_in(steady[0])) < _MANY_OPERATORS:
+        return
+    rows = recording.step_rows()[-len(steady) :]
+    python, device = (sum(row[part] for row in rows) for part in ("python", "device_busy"))
+    if python > device and not steady[0].replayed:
+        text = (
+            f"Python needs {1e3 * python / len(rows):.1f} ms to record the same {count} operators "
+            f"at every step, and the device only {1e3 * device / len(rows):.1f} ms to run them."
+        )
+        yield _finding("host_bound", recording.steps[-1].ended_by.line, python - device, text)
+
+
 def find(recording: Recording, stalls: Sequence[Stall], shares_cores: bool) -> list[Finding]:
     """The costliest first."""
     if not recording.steps:
         return []
     found = [*_cuts(recording, shares_cores), *_recompiles(recording), *_stalls(recording, stalls)]
     found += _never_compiled(recording)
+    found = found or list(_host_bound(recording))
     return sorted(found, key=lambda finding: -finding.time_lost)

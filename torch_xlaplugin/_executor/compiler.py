@@ -22,14 +22,14 @@ from jax import lax
 from jax.experimental import serialize_executable
 from jax.stages import Compiled, Lowered
 
-from torch_xlaplugin._base import settings, statistics
+from torch_xlaplugin._base import settings, statistics, threads
 from torch_xlaplugin._base.console import complain
 from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._executor import disk_cache, signals
 from torch_xlaplugin._executor.partitioning import Target
 from torch_xlaplugin._lowering.call import Scalars
 from torch_xlaplugin._lowering.graph import Graph
-from torch_xlaplugin._lowering.native import CORES, lowering_for
+from torch_xlaplugin._lowering.native import lowering_for
 from torch_xlaplugin._runtime import client
 
 # Left on, XLA skips roundings to half precision that eager makes, and GradScaler looks for.
@@ -110,7 +110,7 @@ def _environment() -> str:
         features and features[0],
     )
     flags = os.environ.get("XLA_FLAGS"), os.environ.get("LIBTPU_INIT_ARGS")
-    return repr((versions, machine, CORES, flags))
+    return repr((versions, machine, threads.count(), flags))
 
 
 def _cache_key(lowered: Lowered, target: Target) -> str:

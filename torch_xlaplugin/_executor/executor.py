@@ -134,7 +134,7 @@ def _start(launch: _C.Launch) -> None:
         run = Run(launch, program, outputs[-1], started, _eager_debugging, undos, set(spared))
         _flight.add(run)
     if events.listeners:
-        events.emit(Kind.DISPATCH, started, program=program)
+        events.emit(Kind.DISPATCH, started, program=program, replayed=launch.has_replay)
     statistics.count("ExecuteComputation")
     statistics.sample("TensorsGraphSize", len(graph.nodes))
     statistics.sample("InputOutputAliasCount", len(graph.donated))

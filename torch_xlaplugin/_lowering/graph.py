@@ -19,12 +19,20 @@ from torch_xlaplugin._lowering.arithmetic_guards import settled
 from torch_xlaplugin._lowering.call import Call, Scalars
 from torch_xlaplugin._lowering.checks import Check
 from torch_xlaplugin._lowering.collectives import COLLECTIVE
+from torch_xlaplugin._lowering.native import MAX_SMALL_SUM
 from torch_xlaplugin._lowering.nodes import Node
 from torch_xlaplugin._lowering.spoilage import Spoilage
 
 # These end in a library's kernel, or start with one, and nothing is rewritten across that.
 _GIVE_PRODUCTS = re.compile(r"aten::(b?mm|convolution(_backward)?|_scaled_dot_product_.*)")
 _TAKE_FACTORS = re.compile(rf"{_GIVE_PRODUCTS.pattern}|aten::(addmm|baddbmm)")
+
+
+def _is_large_sum(call: Call) -> bool:
+    """Its operand is stored before it is summed, and a guard would store it a second time."""
+    if call.name != "aten::sum" or not (call.operands and call.results):
+        return False
+    return call.operands[0].size > max(MAX_SMALL_SUM, 32 * call.results[0].size)
 
 
 _choose = jax.jit(jax.lax.select)
@@ -132,7 +140,7 @@ class Graph:
             with jax.named_scope(f"node{index}") if numbered else contextlib.nullcontext():
                 if isinstance(call, Call):
                     computes = not _GIVE_PRODUCTS.fullmatch(call.name)
-                    if not _TAKE_FACTORS.fullmatch(call.name):
+                    if not (_TAKE_FACTORS.fullmatch(call.name) or _is_large_sum(call)):
                         pairs = zip(node.operands, operands, strict=True)
                         operands = [settle(v) if v in unsettled else x for v, x in pairs]
                 else:

@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array, ShapeDtypeStruct, lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
@@ -22,9 +22,9 @@ from torch_xlaplugin._lowering.specs import cast, widened
 _TARGET = "xlaplugin_call_aten"
 _NONE, _TENSOR, _INT, _FLOAT, _BOOL, _INTS, _BOOLS = range(7)
 
-_MAX_SMALL_SUM = 1 << 14
+MAX_SMALL_SUM = 1 << 14
+MIN_ELEMENTS_FOR_A_THREAD = 1 << 16
 
-CORES = len(os.sched_getaffinity(0))
 ALL_GPUS = range(1000)
 
 _portable = ContextVar("portable", default=False)
@@ -99,8 +99,19 @@ def total(x: Array, axes: Sequence[int]) -> Array:
     def as_product(x: Array) -> list[Array]:
         return [(jnp.ones(rows, x.dtype) @ x.reshape(rows, -1)).reshape(x.shape[len(axes) :])]
 
-    suits = is_leading and x.size <= _MAX_SMALL_SUM and x.dtype in (jnp.float32, jnp.float64)
-    return by_platform([x], lambda x: [x.sum(axes)], cpu=as_product if suits else None)[0]
+    # A large one it goes through in strides, which takes five times as long as ATen does.
+    def by_aten(x: Array) -> list[Array]:
+        like = ShapeDtypeStruct([x.size // rows], x.dtype)
+        split = 1 if like.size >= rows else 0
+        arguments = [operand(x.reshape(rows, -1), split), [0], False, None]
+        slices = min(max(rows, like.size), x.size // MIN_ELEMENTS_FOR_A_THREAD)
+        results = {0: result(like, 0 if split else None)}
+        (y,) = call_aten(torch.ops.aten.sum.dim_IntList, arguments, results, slices)
+        return [y.reshape(x.shape[len(axes) :])]
+
+    form = as_product if x.size <= MAX_SMALL_SUM else by_aten
+    suits = is_leading and x.dtype in (jnp.float32, jnp.float64)
+    return by_platform([x], lambda x: [x.sum(axes)], cpu=form if suits else None)[0]
 
 
 class Stored(NamedTuple):

@@ -1,4 +1,4 @@
-"""What JAX is told before it starts: which back ends, which GPUs, and how much of their memory."""
+"""What JAX is told before it starts: which back ends and GPUs, and how much memory and CPU."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import jax
 from jax._src import hardware_utils
 
-from torch_xlaplugin._base import settings
+from torch_xlaplugin._base import settings, threads
 
 VISIBLE_GPUS = "jax_cuda_visible_devices"
 
@@ -39,9 +39,15 @@ def configured(platform: str | None, one_gpu: bool) -> Iterator[None]:
     before = {name: jax.config.values[name] for name in wanted}
     for name, value in wanted.items():
         jax.config.update(name, value)
+    # XLA reads this as it makes its pool. A child process has to choose for itself.
+    is_ours = not settings.text("PJRT_NPROC")
+    os.environ["PJRT_NPROC"] = str(threads.count())
     try:
         yield
     except BaseException:
         for name, value in before.items():
             jax.config.update(name, value)
         raise
+    finally:
+        if is_ours:
+            del os.environ["PJRT_NPROC"]

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
+from torch_xlaplugin._base import threads
 from torch_xlaplugin._lowering import native
 from torch_xlaplugin._lowering.ops._common import expand
 from torch_xlaplugin._lowering.ops.products import product_by_aten
@@ -44,7 +45,7 @@ class ByAten(NamedTuple):
 
     def _by_batch(self, x: Array) -> bool:
         """Threads share out the batch if there is enough of it, and otherwise the channels."""
-        return x.shape[0] >= native.CORES or self.window.groups > 1 or self.window.transposed
+        return x.shape[0] >= threads.count() or self.window.groups > 1 or self.window.transposed
 
     def forward(self, x: Array, weight: Array) -> list[Array]:
         like = ShapeDtypeStruct(_output_shape(x, weight, self.window), x.dtype)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array, ShapeDtypeStruct, lax
 
+from torch_xlaplugin._base import threads
 from torch_xlaplugin._lowering import native
 from torch_xlaplugin._lowering.ops import _cudnn_attention
 from torch_xlaplugin._lowering.ops.random import survivors
@@ -76,7 +77,7 @@ class Attention(NamedTuple):
     def _call_aten(self, op: Any, operands: list[Array], results: list[Any], mask: Any) -> Any:
         """Threads share out the batch, or the heads if there are more of those."""
         key = operands[2]
-        split = 0 if key.shape[0] >= min(native.CORES, key.shape[1]) else 1
+        split = 0 if key.shape[0] >= min(threads.count(), key.shape[1]) else 1
         # Grouped queries would be cut at other places than their keys.
         slices = key.shape[split] if split == 0 or operands[0].shape[1] == key.shape[1] else 1
 

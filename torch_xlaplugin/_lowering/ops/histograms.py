@@ -1,5 +1,6 @@
 """Histograms. The last bin includes its upper edge."""
 
+import math
 import operator
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from jax import Array
 
 from torch_xlaplugin._lowering.checks import require
+from torch_xlaplugin._lowering.ops._common import is_inexact
 from torch_xlaplugin._lowering.registry import aten, infers, lowers
 
 
@@ -24,8 +26,10 @@ def _count(bins: int, place: Array, inside: Array, weight: Any = 1) -> Array:
     return counts.at[jnp.where(inside, place, bins)].add(weight, mode="drop")
 
 
-@lowers(aten.histc, promote="widen")
+@lowers(aten.histc, promote="widen", probe=False)
 def histc(x: Array, bins: int, start: float, stop: float) -> Array:
+    """It takes integers too, as on CUDA."""
+    x = x if is_inexact(x) else x.astype(jnp.float64)
     low, high = _limits(x, (start, stop) if start != stop or not x.size else None)
     low, high = low - (low == high), high + (low == high)
     place = ((x - low) * bins / (high - low)).astype(jnp.int64)
@@ -102,5 +106,6 @@ def _(x: torch.Tensor, bins: Any, *, weight: Any, density: bool, range: Any = No
 
 @infers(aten.histc)
 def _(x: torch.Tensor, bins: int, start: float, stop: float) -> Any:
-    torch._check(bins > 0 and start <= stop and x.is_floating_point())
+    torch._check(bins > 0 and start <= stop and math.isfinite(stop - start))
+    torch._check(not x.is_complex() and x.dtype != torch.bool)
     return x.new_empty(bins)

@@ -54,9 +54,28 @@ def layer_norm_backward(
     wanted: list[bool],
 ) -> list[Maybe]:
     outer, inner = tuple(range(x.ndim - len(shape))), tuple(range(x.ndim - len(shape), x.ndim))
-    normal = (x - mean) * scale
-    of_input = _input_gradient(_affine(grad, weight, None), normal, scale, inner)
-    return _only(wanted, of_input, native.total(grad * normal, outer), native.total(grad, outer))
+    weight = jnp.ones(shape, x.dtype) if weight is None else weight
+
+    def portable(grad: Array, x: Array, mean: Array, scale: Array, weight: Array) -> list[Array]:
+        normal = (x - mean) * scale
+        of_input = _input_gradient(grad * weight, normal, scale, inner)
+        return [of_input, native.total(grad * normal, outer), native.total(grad, outer)]
+
+    def by_aten(grad: Array, x: Array, mean: Array, scale: Array, weight: Array) -> list[Array]:
+        rows = [native.operand(v.reshape(mean.size, -1), 0) for v in (grad, x, mean, scale)]
+        flat = native.operand(weight.ravel())
+        shared = native.result(flat.array)
+        of_input, *sums = native.call_aten(
+            aten.native_layer_norm_backward.default,
+            [*rows[:2], [weight.size], *rows[2:], flat, flat, [True] * 3],
+            {0: native.result(rows[1].array, 0), 1: shared, 2: shared},
+            min(mean.size, x.size // native.MIN_ELEMENTS_FOR_A_THREAD),
+        )
+        return [of_input.reshape(x.shape), *(each.reshape(shape) for each in sums)]
+
+    operands = [grad, x, mean, scale, weight]
+    suits = x.size >= _MIN_ELEMENTS_FOR_ATEN and len({v.dtype for v in operands}) == 1
+    return _only(wanted, *native.by_platform(operands, portable, cpu=by_aten if suits else None))
 
 
 @lowers(

@@ -5,13 +5,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
+from torch_xlaplugin._base import threads
 from torch_xlaplugin._lowering import native
 from torch_xlaplugin._lowering.ops._common import is_inexact
 from torch_xlaplugin._lowering.registry import Precision, Scalar, aten, lowers
 from torch_xlaplugin._lowering.specs import cast, widened
 
 # Multiply-adds. Below this a call into ATen, or a second thread, costs more than it saves.
-_MIN_WORK_FOR_ATEN = 1 << 19
+_MIN_WORK_FOR_ATEN = 1 << 16
+_MIN_THIN_WORK_FOR_ATEN = 1 << 19
 _MIN_WORK_FOR_A_THREAD = 1 << 21
 
 
@@ -20,7 +22,7 @@ def product_by_aten(a: Array, b: Array, flipped: tuple[bool, ...] = (False, Fals
     *batch, rows, inner = a.shape
     like = ShapeDtypeStruct((*batch, rows, b.shape[-1]), a.dtype)
     # Each thread packs all of the operand that it does not share, so the larger one is shared.
-    if batch and batch[0] >= native.CORES:
+    if batch and batch[0] >= threads.count():
         splits: tuple[int | None, ...] = 0, 0, 0
     elif rows >= b.shape[-1]:
         splits = len(batch), None, len(batch)
@@ -31,7 +33,9 @@ def product_by_aten(a: Array, b: Array, flipped: tuple[bool, ...] = (False, Fals
         native.operand(x, split, swapped if flip else None)
         for x, split, flip in zip((a, b), splits, flipped, strict=False)
     ]
-    slices = min(like.shape[splits[2]], like.size * inner // _MIN_WORK_FOR_A_THREAD)
+    # With few rows the time goes to fetching the other operand, at about 8 multiply-adds a number.
+    work = max(like.size * inner, 8 * max(a.size, b.size))
+    slices = min(like.shape[splits[2]], work // _MIN_WORK_FOR_A_THREAD)
     op = aten.bmm.out if batch else aten.mm.out
     return native.call_aten(op, operands, {0: native.result(like, splits[2])}, slices)[0]
 
@@ -47,7 +51,10 @@ def _wide_product(a: Array, b: Array, precision: Precision, given: dict[str, Any
         flipped = (given[name].strides[-2] == 1 != given[name].strides[-1] for name in "ab")
         return [product_by_aten(a, b, tuple(flipped))]
 
-    is_large = b.ndim > 1 and a.size * b.shape[-1] >= _MIN_WORK_FOR_ATEN
+    # XLA has good loops of its own for a vector, and for a batch of small products.
+    by_a_vector = 1 in (*a.shape[-2:-1], *b.shape[-1:])
+    least = _MIN_THIN_WORK_FOR_ATEN if by_a_vector or a.ndim > 2 else _MIN_WORK_FOR_ATEN
+    is_large = b.ndim > 1 and a.size * b.shape[-1] >= least
     suits_aten = is_large and jnp.issubdtype(a.dtype, jnp.floating)
     return native.by_platform([a, b], portable, cpu=by_aten if suits_aten else None)[0]
 

@@ -34,5 +34,6 @@ def before_step(optimizer: torch.optim.Optimizer) -> None:
 def after_step(optimizer: torch.optim.Optimizer) -> None:
     if not _C.is_capturing_graph():
         return
-    if any([optimizer.state.pop(param, None) for param in _stateless.pop(optimizer, [])]):
+    made = [optimizer.state.pop(param, None) for param in _stateless.pop(optimizer, [])]
+    if any(made):
         _refuse(optimizer, "each replay would make its state anew. Run a step before the capture.")
