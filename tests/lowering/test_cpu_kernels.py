@@ -7,6 +7,7 @@ from support import XLA, assert_close, assert_like_eager
 
 import torch_xlaplugin
 from torch_xlaplugin._base import threads
+from torch_xlaplugin._executor import programs
 
 
 def with_gradients(function):
@@ -122,3 +123,27 @@ def test_sums_of_columns(shape):
 def test_layer_norm(affine):
     norm = with_gradients(lambda x, *rest: F.layer_norm(x.transpose(0, 1), (9, 31), *rest))
     assert_like_eager(norm, *doubles((7, 71, 9, 31), *[(9, 31)] * 2 * affine))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("rows", "inner", "columns"), [(2, 67, 63), (33, 5, 131), (127, 129, 3)])
+def test_small_products(rows, inner, columns, dtype):
+    x, weight = (torch.randint(-2, 3, (n, inner)).to(dtype) for n in (rows, columns))
+    x[0, 0], weight[1, -1] = torch.inf, torch.nan
+    assert_like_eager(lambda x, w: (x @ w.T, w @ x.T.contiguous()), x, weight, rtol=0, atol=0)
+
+
+def test_a_long_chain_is_not_computed_anew_for_each_reader():
+    def chain(length):
+        state, weight = torch.linspace(-1, 1, 64).view(8, 8), torch.eye(8).flip(0) / 8
+
+        def run(state, weight):
+            for _ in range(length):
+                state = state * 0.5 + state @ weight
+            return state
+
+        assert_like_eager(run, state, weight, rtol=0, atol=0)
+        *_, program = programs._programs.values()
+        return program.compiled.result().as_text().count(" multiply(")
+
+    assert chain(60) <= 4 * chain(20)

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._lowering import storage
+from torch_xlaplugin._lowering import chains, storage
 from torch_xlaplugin._lowering.arithmetic_guards import settled
 from torch_xlaplugin._lowering.call import Call, Scalars
 from torch_xlaplugin._lowering.checks import Check
@@ -121,6 +121,7 @@ class Graph:
         # Values that are the bare result of arithmetic. Their readers get them settled.
         unsettled: set[int] = set()
         settle = functools.cache(lambda value: settled(values[value]))
+        to_store = chains.ends(self.nodes, _TAKE_FACTORS) if guarded else set()
 
         def look_up(references: list[int]) -> list[Array]:
             return [values[v] if v >= 0 else inputs[~v] for v in references]
@@ -148,6 +149,7 @@ class Graph:
                 results, failed = call.emit(operands, scalars[node.scalars])
             if computes and guarded:
                 unsettled |= set(node.results)
-            values += results
+            pairs = zip(node.results, results, strict=True)
+            values += [chains.stored(x) if v in to_store else x for v, x in pairs]
             failures += failed
         return look_up(self.outputs), failures

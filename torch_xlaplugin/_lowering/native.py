@@ -20,6 +20,7 @@ from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._lowering.specs import cast, widened
 
 _TARGET = "xlaplugin_call_aten"
+_SMALL_PRODUCT = "xlaplugin_small_product"
 _NONE, _TENSOR, _INT, _FLOAT, _BOOL, _INTS, _BOOLS = range(7)
 
 MAX_SMALL_SUM = 1 << 14
@@ -30,9 +31,9 @@ ALL_GPUS = range(1000)
 _portable = ContextVar("portable", default=False)
 _capability: ContextVar[int] = ContextVar("capability", default=0)
 
-jax.ffi.register_ffi_target(
-    _TARGET, jax.ffi.pycapsule(getattr(ctypes.CDLL(_C.__file__), _TARGET)), platform="cpu"
-)
+for _name in _TARGET, _SMALL_PRODUCT:
+    _handler = jax.ffi.pycapsule(getattr(ctypes.CDLL(_C.__file__), _name))
+    jax.ffi.register_ffi_target(_name, _handler, platform="cpu")
 
 
 @contextmanager
@@ -170,6 +171,12 @@ def call_aten(
     )
     pairs = zip(found, results.values(), strict=True)
     return [lax.transpose(array, np.argsort(result.dims).tolist()) for array, result in pairs]
+
+
+def small_product(a: Array, b: Array) -> list[Array]:
+    """`a @ b` in float32 on CPU, for matrices that are not empty and fit the nearest caches."""
+    like = ShapeDtypeStruct((len(a), b.shape[1]), jnp.float32)
+    return [jax.ffi.ffi_call(_SMALL_PRODUCT, like)(cast(a, jnp.float32), cast(b, jnp.float32))]
 
 
 def operand(x: Array, split: int | None = None, order: Sequence[int] | None = None) -> Stored:

@@ -12,9 +12,11 @@ from torch_xlaplugin._lowering.registry import Precision, Scalar, aten, lowers
 from torch_xlaplugin._lowering.specs import cast, widened
 
 # Multiply-adds. Below this a call into ATen, or a second thread, costs more than it saves.
-_MIN_WORK_FOR_ATEN = 1 << 16
-_MIN_THIN_WORK_FOR_ATEN = 1 << 19
+_MIN_WORK_FOR_ATEN = 1 << 19
 _MIN_WORK_FOR_A_THREAD = 1 << 21
+
+_MAX_SMALL_MATRIX = 1 << 14
+_MIN_SMALL_WORK = 1 << 13  # Below this XLA compiles a loop of its own.
 
 
 def product_by_aten(a: Array, b: Array, flipped: tuple[bool, ...] = (False, False)) -> Array:
@@ -51,10 +53,12 @@ def _wide_product(a: Array, b: Array, precision: Precision, given: dict[str, Any
         flipped = (given[name].strides[-2] == 1 != given[name].strides[-1] for name in "ab")
         return [product_by_aten(a, b, tuple(flipped))]
 
-    # XLA has good loops of its own for a vector, and for a batch of small products.
-    by_a_vector = 1 in (*a.shape[-2:-1], *b.shape[-1:])
-    least = _MIN_THIN_WORK_FOR_ATEN if by_a_vector or a.ndim > 2 else _MIN_WORK_FOR_ATEN
-    is_large = b.ndim > 1 and a.size * b.shape[-1] >= least
+    work = a.size * b.shape[-1]
+    if a.ndim == b.ndim == 2 and widened(a.dtype) == jnp.float32 and 1 not in (len(a), b.shape[1]):
+        is_small = max(a.size, b.size, len(a) * b.shape[1]) <= _MAX_SMALL_MATRIX
+        if is_small and work >= _MIN_SMALL_WORK:
+            return native.by_platform([a, b], portable, cpu=native.small_product)[0]
+    is_large = b.ndim > 1 and work >= _MIN_WORK_FOR_ATEN
     suits_aten = is_large and jnp.issubdtype(a.dtype, jnp.floating)
     return native.by_platform([a, b], portable, cpu=by_aten if suits_aten else None)[0]
 
