@@ -190,10 +190,10 @@ def _host_bound(recording: Recording) -> Iterator[Finding]:
     runs = grouped(recording.runs, lambda run: recording.step_at(run.end))
     steady: list[Event] = []
     for index in reversed(range(_WARM_UP_STEPS, len(recording.steps))):
-        run, *others = runs.get(index) or [None]
-        if others or not (run and run.program) or (steady and steady[0].program is not run.program):
+        own = runs.get(index, [])
+        if len(own) != 1 or not own[0].program or own[0].program is not (steady or own)[0].program:
             break
-        steady.append(run)
+        steady += own
     if len(steady) < _RECURRING or (count := operators_in(steady[0])) < _MANY_OPERATORS:
         return
     rows = recording.step_rows()[-len(steady) :]

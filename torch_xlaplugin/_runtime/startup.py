@@ -27,7 +27,7 @@ def _share_gpu_memory() -> None:
 def configured(platform: str | None, one_gpu: bool) -> Iterator[None]:
     """For the block that starts JAX. If that fails, another platform can still be chosen."""
     _share_gpu_memory()
-    if not hardware_utils.has_visible_nvidia_gpu():
+    if not (has_gpu := hardware_utils.has_visible_nvidia_gpu()):
         # JAX will pass over CUDA, but an installed plugin would first print a traceback.
         os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
     wanted = {}
@@ -39,9 +39,11 @@ def configured(platform: str | None, one_gpu: bool) -> Iterator[None]:
     before = {name: jax.config.values[name] for name in wanted}
     for name, value in wanted.items():
         jax.config.update(name, value)
-    # XLA reads this as it makes its pool. A child process has to choose for itself.
-    is_ours = not settings.text("PJRT_NPROC")
-    os.environ["PJRT_NPROC"] = str(threads.count())
+    # XLA reads this as it makes its pool. A child process has to choose for itself, and a GPU's
+    # compiler should keep all the cores although torchrun gives each rank one thread.
+    is_cpu = platform == "CPU" or not (platform or has_gpu)
+    if is_ours := is_cpu and not settings.text("PJRT_NPROC"):
+        os.environ["PJRT_NPROC"] = str(threads.count())
     try:
         yield
     except BaseException:
