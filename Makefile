@@ -12,7 +12,7 @@ ALSO :=
 BUILD :=
 
 # The folders of `make quick`, which start few processes and load no library.
-CORE := csrc executor torch compat debug jax_calls
+CORE := csrc executor compat jax_calls
 
 # The stacks of `make matrix`, each with its own environment in STACKS_FOLDER.
 STACKS := torch2.13 torch2.11 torch2.14
@@ -45,7 +45,7 @@ quick: setup
 # Many tests start a Python, which should not have to compile the package each time.
 test: setup
 	$(BIN)/python -m compileall -q torch_xlaplugin torch_xlaplugin_loader
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 PYTHONPATH="$(CURDIR)/tests/startup" $(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check

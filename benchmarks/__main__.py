@@ -101,7 +101,7 @@ def parse_options() -> argparse.Namespace:
         "--contenders",
         nargs="+",
         choices=CONTENDERS,
-        default=["eager", "inductor", "lazy", "compiled", "captured"],
+        default=["eager", "inductor", "lazy", "captured"],
         help="the first is the reference for values and speed",
     )
     parser.add_argument("--host", choices=["cpu", "cuda"], default="cpu")

@@ -90,7 +90,7 @@ def test_a_damaged_library_is_replaced(built, damage):
     assert built.imports() == COMPILED
 
 
-@pytest.mark.parametrize("output", ["python_module.o", "linked.so"])
+@pytest.mark.parametrize("output", ["python.cc.o", "linked.so"])
 def test_a_build_killed_while_it_writes_is_completed_by_the_next(fresh, output):
     pipe = fresh.root / "pipe"
     os.mkfifo(pipe)

@@ -36,6 +36,7 @@ def _parameters(function):
 def _defined(owner):
     found = {}
     for name, value in vars(owner).items():
+        value = value.__func__ if isinstance(value, staticmethod) else value
         if name == "__init__" or name.startswith("_pybind11"):
             continue
         if inspect.isclass(value):

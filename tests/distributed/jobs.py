@@ -20,6 +20,9 @@ from torch_xlaplugin.debug import metrics
 
 SECONDS = 300
 
+# These tests are about partitioning and messages, which LLVM's slow passes have no part in.
+_QUICKLY = {"XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_backend_optimization_level=0"}
+
 spmd = pytest.mark.job(processes=1, devices=4, spmd=True)
 spmd_of_six = pytest.mark.job(processes=1, devices=6, spmd=True)
 spmd_of_two_processes = pytest.mark.job(processes=2, devices=2, spmd=True)
@@ -49,7 +52,7 @@ class Job:
         listener = socket.create_server(("127.0.0.1", 0))
         host, port = listener.getsockname()
         self._store = dist.TCPStore(host, port, is_master=True, master_listen_fd=listener.detach())
-        shared = {
+        shared = _QUICKLY | {
             "PJRT_DEVICE": "CPU",
             "CPU_NUM_DEVICES": str(devices),
             "WORLD_SIZE": str(processes),
@@ -107,7 +110,7 @@ class Script:
         environment |= {"PJRT_DEVICE": "CPU", "PYTHONPATH": paths, "SCRIPT_FOLDER": str(folder)}
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                command, cwd=folder, env=os.environ | environment, stdout=log, stderr=log
+                command, cwd=folder, env=os.environ | _QUICKLY | environment, stdout=log, stderr=log
             )
 
     def __enter__(self):

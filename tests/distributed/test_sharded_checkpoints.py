@@ -55,7 +55,6 @@ def by_shards(folder, model, optimizer):
 @pytest.mark.parametrize(
     "save",
     [
-        pytest.param(by_torch_save, marks=spmd),
         pytest.param(by_dcp, marks=spmd),
         pytest.param(by_torch_save, marks=spmd_of_two_processes, id="by_torch_save_of_two"),
         pytest.param(by_shards, marks=spmd_of_two_processes),

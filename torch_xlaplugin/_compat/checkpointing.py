@@ -31,8 +31,7 @@ def checkpoint(
 ) -> Any:
     """torch's `checkpoint`, with a barrier between the inputs and their second use.
 
-    Without one, XLA sees that the recomputation equals the forward pass, and keeps its activations.
-    On the CPU platform it does so even with one.
+    torch's own gets one only before its first large product: see `_lowering/recomputation.py`.
     """
     result = torch.utils.checkpoint.checkpoint(
         function, *args, use_reentrant=use_reentrant, **kwargs

@@ -1,9 +1,10 @@
 """The operator that asks XLA not to move or merge work across it."""
 
 import torch
-from jax import Array, lax
+from jax import Array
 
 from torch_xlaplugin._base.extension import _C  # noqa: F401 (defines the operator)
+from torch_xlaplugin._lowering import native
 from torch_xlaplugin._lowering.registry import lowers
 
 BARRIER = torch.ops.xlaplugin.barrier.default
@@ -11,4 +12,4 @@ BARRIER = torch.ops.xlaplugin.barrier.default
 
 @lowers(BARRIER, probe=False)
 def _barrier(tensors: list[Array]) -> list[Array]:
-    return lax.optimization_barrier(tensors)
+    return native.barrier(tensors)

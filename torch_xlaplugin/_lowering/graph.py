@@ -14,12 +14,11 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._lowering import chains, storage
+from torch_xlaplugin._lowering import chains, native, recomputation, storage
 from torch_xlaplugin._lowering.arithmetic_guards import settled
 from torch_xlaplugin._lowering.call import Call, Scalars
 from torch_xlaplugin._lowering.checks import Check
 from torch_xlaplugin._lowering.collectives import COLLECTIVE
-from torch_xlaplugin._lowering.native import MAX_SMALL_SUM
 from torch_xlaplugin._lowering.nodes import Node
 from torch_xlaplugin._lowering.spoilage import Spoilage
 
@@ -32,7 +31,7 @@ def _is_large_sum(call: Call) -> bool:
     """Its operand is stored before it is summed, and a guard would store it a second time."""
     if call.name != "aten::sum" or not (call.operands and call.results):
         return False
-    return call.operands[0].size > max(MAX_SMALL_SUM, 32 * call.results[0].size)
+    return call.operands[0].size > max(native.MAX_SMALL_SUM, 32 * call.results[0].size)
 
 
 _choose = jax.jit(jax.lax.select)
@@ -122,6 +121,7 @@ class Graph:
         unsettled: set[int] = set()
         settle = functools.cache(lambda value: settled(values[value]))
         to_store = chains.ends(self.nodes, _TAKE_FACTORS) if guarded else set()
+        barriers = recomputation.barriers(self.nodes, _TAKE_FACTORS) if guarded else {}
 
         def look_up(references: list[int]) -> list[Array]:
             return [values[v] if v >= 0 else inputs[~v] for v in references]
@@ -134,6 +134,10 @@ class Graph:
 
         for index, node in enumerate(self.nodes):
             call, operands = node.call, look_up(node.operands)
+            if held := barriers.get(index):
+                passed = dict(zip(held, native.barrier(look_up(held)), strict=True))
+                operands = [passed.get(v, x) for v, x in zip(node.operands, operands, strict=True)]
+                values[held[-1]] = passed[held[-1]]  # A barrier does not wait for what is unused.
             if isinstance(call, storage.Restore):
                 chooses = self.spoilage.is_worthwhile(node.operands[0], call)
                 values += [_choose(any_failed(call.after), *operands)] if chooses else operands[1:]

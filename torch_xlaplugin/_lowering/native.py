@@ -21,6 +21,7 @@ from torch_xlaplugin._lowering.specs import cast, widened
 
 _TARGET = "xlaplugin_call_aten"
 _SMALL_PRODUCT = "xlaplugin_small_product"
+_BARRIER = "xlaplugin_barrier"
 _NONE, _TENSOR, _INT, _FLOAT, _BOOL, _INTS, _BOOLS = range(7)
 
 MAX_SMALL_SUM = 1 << 14
@@ -31,7 +32,7 @@ ALL_GPUS = range(1000)
 _portable = ContextVar("portable", default=False)
 _capability: ContextVar[int] = ContextVar("capability", default=0)
 
-for _name in _TARGET, _SMALL_PRODUCT:
+for _name in _TARGET, _SMALL_PRODUCT, _BARRIER:
     _handler = jax.ffi.pycapsule(getattr(ctypes.CDLL(_C.__file__), _name))
     jax.ffi.register_ffi_target(_name, _handler, platform="cpu")
 
@@ -89,6 +90,17 @@ def by_platform(
     results = [jax.core.ShapedArray(r.shape, r.dtype) for r in jax.eval_shape(default, *operands)]
     table = (None, default), *forms
     return _choice.bind(*operands, forms=table, gpus=gpus, results=tuple(results))
+
+
+def barrier(arrays: Sequence[Array]) -> list[Array]:
+    """`arrays`, all computed before any is used, and of unknown origin."""
+
+    def opaque(*arrays: Array) -> Sequence[Array]:
+        specs = [ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
+        aliases = {index: index for index in range(len(arrays))}
+        return jax.ffi.ffi_call(_BARRIER, specs, input_output_aliases=aliases)(*arrays)
+
+    return by_platform(arrays, lambda *arrays: lax.optimization_barrier(arrays), cpu=opaque)
 
 
 def total(x: Array, axes: Sequence[int]) -> Array:
