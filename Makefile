@@ -79,7 +79,7 @@ conformance: setup
 
 benchmark: setup
 	$(BIN)/python -m benchmarks.jobs
-	$(BIN)/python -m benchmarks --json build/benchmarks.json --chart docs/images/speed.png
+	$(BIN)/python -m benchmarks --rounds 7 --json build/benchmarks.json --chart docs/images/speed.png
 	$(BIN)/python -m benchmarks.recording
 
 gpu-check:

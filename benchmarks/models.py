@@ -85,7 +85,7 @@ class Encoder(nn.Module):
         self.layers, self.head = nn.Sequential(*layers), nn.Linear(width, 10)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.head(self.layers(self.words(ids) + self.places)[:, 0])
+        return self.head(self.layers(self.words(ids) + self.places[: ids.shape[1]])[:, 0])
 
 
 class Recurrent(nn.Module):
