@@ -27,6 +27,7 @@ class Contender(NamedTuple):
 CONTENDERS = {
     "eager": Contender(None),
     "inductor": Contender(None, "inductor"),
+    "inductor-tuned": Contender(None, "inductor-tuned"),
     "lazy": Contender("torch_xlaplugin"),
     "compiled": Contender("torch_xlaplugin", "openxla"),
     "captured": Contender("torch_xlaplugin", "capture"),
@@ -101,7 +102,7 @@ def parse_options() -> argparse.Namespace:
         "--contenders",
         nargs="+",
         choices=CONTENDERS,
-        default=["eager", "inductor", "lazy", "captured"],
+        default=["eager", "inductor-tuned", "lazy", "captured"],
         help="the first is the reference for values and speed",
     )
     parser.add_argument("--host", choices=["cpu", "cuda"], default="cpu")

@@ -40,15 +40,15 @@ def rows(workload: str, contenders: dict[str, dict[str, Any]]) -> str:
 
 def conclusion(results: Results) -> str:
     core = [results.get(workload, {}) for workload in CORE]
-    if not all({"inductor", "lazy"} <= row.keys() for row in core):
+    if not all({"inductor-tuned", "lazy"} <= row.keys() for row in core):
         return ""
 
     def mean(name: str) -> str:
-        ratios = (row[name]["speedup"] / row["inductor"]["speedup"] for row in core)
+        ratios = (row[name]["speedup"] / row["inductor-tuned"]["speedup"] for row in core)
         return f"{name} {statistics.geometric_mean(ratios):.2f}"
 
     means = (mean(name) for name in ("lazy", "compiled", "captured") if name in core[0])
-    return f"\nAgainst Inductor, geometric mean of six: {', '.join(means)}"
+    return f"\nAgainst tuned Inductor, geometric mean of six: {', '.join(means)}"
 
 
 def draw(results: Results, path: Path) -> None:

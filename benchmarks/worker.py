@@ -102,7 +102,12 @@ class Trainer:
         self.captures, self.graph = compiler == "capture", None
         if self.captures and self.optimizer and "capturable" in self.optimizer.defaults:
             self.optimizer.param_groups[0]["capturable"] = True
-        if compiler and not self.captures:
+        if compiler == "inductor-tuned":
+            options = {"cpp_wrapper": True, "freezing": not self.optimizer}
+            self.model = torch.compile(self.model, options=options)
+            if self.optimizer:
+                self.optimizer.step = torch.compile(self.optimizer.step, options=options)
+        elif compiler and not self.captures:
             self.model = torch.compile(self.model, backend=compiler)
         self.spent = {"record": 0.0, "dispatch": 0.0}
 

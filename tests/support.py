@@ -54,7 +54,7 @@ def assert_like_eager(function, *arguments, **tolerances):
     """`function` gives the same on the device as on the CPU, with no fallback."""
     actual = function(*to(XLA, arguments))
     assert_close(actual, function(*to("cpu", arguments)), **tolerances)
-    assert metrics.executed_fallback_ops() == []
+    assert metrics.executed_fallback_ops() == [], metrics.executed_fallback_ops()
 
 
 def twins(module):

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from torch_xlaplugin_loader import _bytecode, _trees
-from torch_xlaplugin_loader._program import Check, Program, Spec, Weight
+from torch_xlaplugin_loader._program import Check, Dimension, Program, Range, Spec, Weight
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 FILE_NAME = "stablehlo.zip"
 
@@ -37,11 +37,17 @@ def _local(path: PathLike) -> Path:
 
 
 def _entry(spec: Spec) -> dict[str, Any]:
-    return {"shape": list(spec.shape), "dtype": spec.dtype.name}
+    return {
+        "shape": [n._asdict() if isinstance(n, Dimension) else n for n in spec.shape],
+        "dtype": spec.dtype.name,
+    }
 
 
 def _spec(entry: dict[str, Any]) -> Spec:
-    return Spec(tuple(entry["shape"]), jnp.dtype(entry["dtype"]))
+    return Spec(
+        tuple(Dimension(**n) if isinstance(n, dict) else n for n in entry["shape"]),
+        jnp.dtype(entry["dtype"]),
+    )
 
 
 def write(file: IO[bytes], program: Program, values: Iterable[Any], text: bool) -> None:
@@ -66,7 +72,8 @@ def write(file: IO[bytes], program: Program, values: Iterable[Any], text: bool) 
             add(_TEXT, _bytecode.to_text(program.bytecode), zipfile.ZIP_DEFLATED)
         manifest = {
             "format": _FORMAT,
-            "version": FORMAT_VERSION,
+            # The oldest that can hold it, so that it may also go to an older release.
+            "version": 2 if program.sizes else 1,
             "weights": weights,
             "inputs": list(map(_entry, program.inputs)),
             "random": program.random,
@@ -77,6 +84,8 @@ def write(file: IO[bytes], program: Program, values: Iterable[Any], text: bool) 
             "kwargs": program.kwargs,
             "result": program.result,
         }
+        if program.sizes:
+            manifest["sizes"] = {name: bounds._asdict() for name, bounds in program.sizes.items()}
         add(_MANIFEST, json.dumps(manifest, indent=1, allow_nan=False))
 
 
@@ -114,6 +123,7 @@ def _unpack(archive: zipfile.ZipFile, path: Path) -> tuple[Program, list[Any]]:
         manifest["args"],
         manifest["kwargs"],
         manifest["result"],
+        {name: Range(**bounds) for name, bounds in manifest.get("sizes", {}).items()},
     )
     # A custom call would run whatever native code this process has registered under its name.
     if foreign := _bytecode.foreign_calls(program.bytecode):
@@ -121,7 +131,17 @@ def _unpack(archive: zipfile.ZipFile, path: Path) -> tuple[Program, list[Any]]:
     if not _bytecode.has_signature(program.bytecode, program.arguments, program.results):
         raise FormatError(f"{path} is damaged: its manifest does not describe its program.")
     # A broken tree is to fail here, and not in a call.
-    examples = (_trees.build(tree, program.inputs) for tree in (program.args, program.kwargs))
+    least = [
+        Spec(
+            tuple(
+                n if isinstance(n, int) else n.times * program.sizes[n.size].min + n.plus
+                for n in shape
+            ),
+            dtype,
+        )
+        for shape, dtype in program.inputs
+    ]
+    examples = (_trees.build(tree, least) for tree in (program.args, program.kwargs))
     program.bind(next(examples), next(examples), lambda spec, _: spec)
     _trees.build(program.result, program.outputs)
 

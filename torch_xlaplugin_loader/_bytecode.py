@@ -6,12 +6,19 @@ from typing import Any
 import jax
 from jax import Array
 from jax.extend.core import Primitive
-from jax.extend.mlir import deserialize_portable_artifact, serialize_portable_artifact
-from jax.extend.mlir.dialects import func
+from jax.extend.mlir import (
+    deserialize_portable_artifact,
+    refine_polymorphic_shapes,
+    serialize_portable_artifact,
+)
+from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters import mlir
 
 # Part of the file format. Every supported JAX reads it, so a file may also go to an older one.
 STABLEHLO_VERSION = "1.13.0"
+
+# How JAX writes a `reduce_window` with open sizes. `refined` turns it into the operation.
+_OPEN_WINDOW = "stablehlo.dynamic_reduce_window"
 
 
 def from_text(text: str) -> bytes:
@@ -44,7 +51,7 @@ def foreign_calls(bytecode: bytes) -> list[str]:
             found.add(operation.attributes["call_target_name"].value)
         elif not operation.name.startswith(("stablehlo.", "func.")):
             found.add(operation.name)
-    return sorted(found)
+    return sorted(found - {_OPEN_WINDOW})
 
 
 def _main_type(module: Any) -> Any:
@@ -52,14 +59,43 @@ def _main_type(module: Any) -> Any:
     return main.type
 
 
+def _type_of(spec: Any) -> Any:
+    unknown = mlir.ir.ShapedType.get_dynamic_size()
+    shape = [size if isinstance(size, int) else unknown for size in spec.shape]
+    return mlir.ir.RankedTensorType.get(shape, mlir.dtype_to_ir_type(spec.dtype))
+
+
 def has_signature(bytecode: bytes, arguments: Sequence[Any], results: Sequence[Any]) -> bool:
     module = _parse(bytecode, mlir.make_ir_context())
     with module.context, mlir.ir.Location.unknown():
-        wanted = [
-            [mlir.ir.RankedTensorType.get(s.shape, mlir.dtype_to_ir_type(s.dtype)) for s in specs]
-            for specs in (arguments, results)
-        ]
+        wanted = [list(map(_type_of, specs)) for specs in (arguments, results)]
         return _main_type(module) == mlir.ir.FunctionType.get(*wanted)
+
+
+def without_assertions(text: str) -> str:
+    """JAX checks open sizes by custom calls. A `Program` checks them before it runs."""
+    module = mlir.ir.Module.parse(text, mlir.make_ir_context())
+    for operation in list(_operations(module.operation)):
+        is_call = operation.name == "stablehlo.custom_call"
+        if is_call and operation.attributes["call_target_name"].value == "shape_assertion":
+            operation.erase()
+    return str(module)
+
+
+def refined(bytecode: bytes, arguments: Sequence[Any]) -> tuple[bytes, list[tuple[int, ...]]]:
+    """A program with open sizes for arguments of fixed ones, and the shapes of its results."""
+    with mlir.make_ir_context() as context, mlir.ir.Location.unknown():
+        inner, module = _parse(bytecode, context), mlir.ir.Module.create()
+        signature = _main_type(inner)
+        with mlir.ir.InsertionPoint(module.body):
+            main: Any = func.FuncOp("main", (list(map(_type_of, arguments)), signature.results))
+        name = mlir.ir.FlatSymbolRefAttr.get(mlir.merge_mlir_modules(module, "open", inner))
+        with mlir.ir.InsertionPoint(main.add_entry_block()):
+            operands = list(map(stablehlo.convert, signature.inputs, main.arguments))
+            func.ReturnOp(func.CallOp(signature.results, name, operands).results)
+        found = refine_polymorphic_shapes(mlir.module_to_bytecode(module), False, True)
+        module = mlir.ir.Module.parse(found)
+        return from_text(str(module)), [tuple(x.shape) for x in _main_type(module).results]
 
 
 # `jax.export` would call it too, but promises to read its own files for only six months.

@@ -1,7 +1,7 @@
 """An exported program, less the values of its weights."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,17 +10,46 @@ from jax import Array
 from torch_xlaplugin_loader import _bytecode, _trees
 
 
+class Dimension(NamedTuple):
+    """Of an input: `times * size + plus`, where a call decides the size of this name."""
+
+    size: str
+    times: int
+    plus: int
+
+    def __repr__(self) -> str:
+        times = f"{self.times} * " if self.times != 1 else ""
+        return f"{times}{self.size}{f' + {self.plus}' if self.plus else ''}"
+
+
+class Range(NamedTuple):
+    min: int
+    max: int | None
+
+
+Size = int | Dimension | None  # None is an open size of an output.
+
+
 class Spec(NamedTuple):
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]  # Of `Size`s.
     dtype: np.dtype
 
-    def check(self, found: "Spec", where: str) -> None:
+    def check(self, found: "Spec", where: str, sizes: dict[str, int] | None = None) -> None:
+        """`sizes` has those that earlier inputs have decided, and gets those that this one does."""
         if found.dtype != self.dtype:
             raise TypeError(f"The program takes {where} in {self.dtype}, but got {found.dtype}.")
-        if found.shape != self.shape:
+        sizes = {} if sizes is None else sizes
+        expected = list(self.shape)
+        for index, (n, given) in enumerate(zip(self.shape, found.shape, strict=False)):
+            if isinstance(n, Dimension):
+                expected[index] = (
+                    n.times * sizes.setdefault(n.size, (given - n.plus) // n.times) + n.plus
+                )
+        if list(found.shape) != expected:
+            decided = "".join(f", where {name} is {size}" for name, size in sizes.items())
             raise ValueError(
-                f"The program takes {where} in the shape {list(self.shape)}, but got "
-                f"{list(found.shape)}. Each shape needs an export of its own."
+                f"The program takes {where} in the shape {list(self.shape)}{decided}, but got "
+                f"{list(found.shape)}. Only sizes that were exported as dynamic_shapes can vary."
             )
 
 
@@ -56,6 +85,7 @@ class Program:
     args: _trees.Tree
     kwargs: _trees.Tree
     result: _trees.Tree
+    sizes: dict[str, Range]  # Those that are open.
 
     @property
     def arguments(self) -> list[Spec]:
@@ -67,8 +97,19 @@ class Program:
         flags = [Spec((len(self.checks),), np.dtype(bool))] if self.checks else []
         return [*self.outputs, *(arguments[index] for index in self.updates), *flags]
 
+    def at(self, shapes: Sequence[Sequence[int]]) -> "Program":
+        """With no open size, for inputs of these shapes, which `bind` has accepted."""
+        if not self.sizes:
+            return self
+        inputs = [Spec(tuple(shape), x.dtype) for shape, x in zip(shapes, self.inputs, strict=True)]
+        fixed = replace(self, inputs=inputs, sizes={})
+        bytecode, found = _bytecode.refined(self.bytecode, fixed.arguments)
+        outputs = [Spec(shape, x.dtype) for shape, x in zip(found, self.outputs, strict=False)]
+        return replace(fixed, bytecode=bytecode, outputs=outputs)
+
     def call(self, arguments: Sequence[Array]) -> list[Array]:
-        return _bytecode.call(self.bytecode, arguments, self.results)
+        fixed = self.at([x.shape for x in arguments[len(self.weights) :][: len(self.inputs)]])
+        return _bytecode.call(fixed.bytecode, arguments, fixed.results)
 
     def bind(
         self,
@@ -79,9 +120,18 @@ class Program:
     ) -> list[Any]:
         """The inputs of a call, checked and in order."""
         found: dict[int, tuple[str, Any]] = {}
+        sizes: dict[str, int] = {}
         for tree, value, name in (self.args, args, "args"), (self.kwargs, kwargs, "kwargs"):
             for index, where, array in _trees.match(tree, value, name, unpack):
-                self.inputs[index].check(spec_of(array, where), where)
+                self.inputs[index].check(spec_of(array, where), where, sizes)
+                for key, size in sizes.items():
+                    low, high = self.sizes[key]
+                    if not low <= size <= (high or size):
+                        bounds = f"from {low} to {high}" if high else f"of at least {low}"
+                        raise ValueError(
+                            f"The program takes {where} as {list(self.inputs[index].shape)}, "
+                            f"with {key} {bounds}, but got {size}."
+                        )
                 first, earlier = found.setdefault(index, (where, array))
                 if earlier is not array:
                     raise ValueError(

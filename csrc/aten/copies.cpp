@@ -22,12 +22,25 @@ namespace {
 // run that needs it, and a small storage is downloaded whole rather than sliced by a program.
 constexpr size_t kLargeBytes = 1 << 20;
 
+// After a copy of ATen's, OpenMP's threads spin for milliseconds on cores that the program needs.
+void take_snapshot(const at::Tensor& snapshot, const at::Tensor& from) {
+  bool is_plain = from.is_cpu() && from.layout() == c10::kStrided && from.is_contiguous() &&
+                  !from.is_conj() && !from.is_neg() && from.dtype() == snapshot.dtype() &&
+                  from.sizes() == snapshot.sizes();
+  if (is_plain && from.nbytes() < 16 * kLargeBytes) {
+    std::copy_n(static_cast<const char*>(from.const_data_ptr()), from.nbytes(),
+                static_cast<char*>(snapshot.mutable_data_ptr()));
+  } else {
+    snapshot.copy_(from);
+  }
+}
+
 void upload(const at::Tensor& to, const at::Tensor& from) {
   static Metric &time = metric("TransferToDeviceTime"), &volume = metric("OutboundData");
   int64_t start_ns = now_ns();
   // PJRT may use host memory in place, and the caller is free to change `from` afterwards.
   at::Tensor snapshot = at::detail::empty_cpu(to.sizes(), to.scalar_type());
-  snapshot.copy_(from);
+  take_snapshot(snapshot, from);
   size_t nbytes = snapshot.nbytes();
   auto data = data_of(std::move(snapshot));
   if (current_stand_ins() && is_pinned(from.storage().data())) note_pinned(data, from);

@@ -2,6 +2,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <c10/util/Synchronized.h>
 #include <torch/library.h>
 
 #include "aten/observation.h"
@@ -28,7 +29,9 @@ class HostCopies {
   at::Tensor operator[](const at::Tensor& tensor) {
     if (!is_xla(tensor)) return tensor;
     at::Tensor& twin = twins_[tensor.unsafeGetTensorImpl()];
-    if (!twin.defined()) twin = view_on_host(tensor).clone();
+    if (!twin.defined()) {
+      twin = tensor.layout() == c10::kStrided ? view_on_host(tensor).clone() : tensor.cpu();
+    }
     return twin;
   }
 
@@ -43,9 +46,22 @@ bool is_generator(const c10::Argument& argument) {
 }
 
 void refuse(const c10::OperatorHandle& op, torch::jit::Stack*) {
-  TORCH_CHECK_NOT_IMPLEMENTED(false, op.operator_name(), ": the xla device supports only dense ",
-                              "tensors, not sparse, quantized or nested ones. Keep this tensor on ",
-                              "the CPU, or convert it with to_dense() or dequantize().");
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      false, op.operator_name(), ": the xla device has no quantized or ",
+      "strided nested tensors. Keep this tensor on the CPU, dequantize() it, or use ",
+      "layout=torch.jagged.");
+}
+
+void record_foreign(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                    torch::jit::Stack* stack) {
+  using Recorders = std::unordered_map<c10::OperatorName, std::unique_ptr<Recorder>>;
+  static auto& recorders = *new c10::Synchronized<Recorders>;
+  Recorder* recorder = recorders.withLock([&](Recorders& all) {
+    auto& found = all[op.operator_name()];
+    if (!found) found = make_recorder(op);
+    return found.get();
+  });
+  (*recorder)(op, keys, stack);
 }
 
 }  // namespace
@@ -53,7 +69,9 @@ void refuse(const c10::OperatorHandle& op, torch::jit::Stack*) {
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   TORCH_CHECK_NOT_IMPLEMENTED(!is_capturing(), schema.name(), " has no lowering");
-  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU),
+  using enum c10::DispatchKey;
+  auto has_kernel = [&](c10::DispatchKey key) { return op.hasComputedKernelForDispatchKey(key); };
+  TORCH_CHECK_NOT_IMPLEMENTED(has_kernel(CPU) || has_kernel(SparseCPU) || has_kernel(SparseCsrCPU),
                               op.operator_name(), " has neither an xla lowering nor a CPU kernel");
   ++counter(schema.name());
   FallbackSpan span(schema.name());
@@ -83,6 +101,10 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     map_tensors(arguments[i], [&](const at::Tensor& tensor) {
       if (!is_xla(tensor)) return tensor;
       at::Tensor twin = twins[tensor];
+      if (twin.layout() != c10::kStrided) {
+        at::Tensor moved = twin.to(xla_device());
+        return tensor.resize_as_sparse_(moved).copy_(moved);
+      }
       if (twin.sizes() != tensor.sizes()) resize(tensor, twin.sizes(), twin.strides());
       return tensor.copy_(twin);
     });
@@ -95,26 +117,27 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     } else {
       stack->push_back(map_tensors(on_cpu[i], [&](const at::Tensor& tensor) {
         if (!tensor.defined()) return tensor;
-        if (tensor.layout() != c10::kStrided) refuse(op, stack);
+        if (tensor.is_quantized() || tensor.is_nested() || tensor.is_mkldnn()) refuse(op, stack);
         return tensor.to(xla_device());
       }));
     }
   }
 }
 
-// Reached by operators of other libraries; ATen's own go through the recorder.
+// Reached by operators of other libraries. Each of ATen's has a recorder registered.
 TORCH_LIBRARY_IMPL(_, PrivateUse1, m) {
-  m.fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
+  m.fallback(torch::CppFunction::makeFromBoxedFunction<&record_foreign>());
 }
 
-#define XLA_REFUSE(key)                                               \
+#define XLA_FALLBACK(key, kernel)                                     \
   TORCH_LIBRARY_IMPL(_, key, m) {                                     \
-    m.fallback(torch::CppFunction::makeFromBoxedFunction<&refuse>()); \
+    m.fallback(torch::CppFunction::makeFromBoxedFunction<&kernel>()); \
   }
 
-XLA_REFUSE(SparsePrivateUse1)
-XLA_REFUSE(SparseCsrPrivateUse1)
-XLA_REFUSE(QuantizedPrivateUse1)
-XLA_REFUSE(NestedTensorPrivateUse1)
+// `_torch/sparse` has the operators that stay on the device.
+XLA_FALLBACK(SparsePrivateUse1, run_on_cpu)
+XLA_FALLBACK(SparseCsrPrivateUse1, run_on_cpu)
+XLA_FALLBACK(QuantizedPrivateUse1, refuse)
+XLA_FALLBACK(NestedTensorPrivateUse1, refuse)
 
 }  // namespace xlaplugin

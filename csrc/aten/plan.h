@@ -21,9 +21,10 @@ struct Policy {
 
   // How it runs where operators are interpreted.
   enum class Way {
-    kKernel,   // By ATen's CPU kernel, or by a substitute.
-    kAlone,    // By a substitute, or else as a program of its own.
-    kInAStep,  // The rest of its step is recorded with it, and compiled.
+    kKernel,    // By ATen's CPU kernel, or by a substitute.
+    kAlone,     // By a substitute, or else as a program of its own.
+    kInAStep,   // The rest of its step is recorded with it, and compiled.
+    kOnCopies,  // Always by the CPU fallback.
   } way = Way::kKernel;
 
   bool is_slot(size_t argument) const { return slots >> argument & 1; }

@@ -152,6 +152,7 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet,
   }
 
   const Policy& policy = this->policy(op);
+  if (policy.way == Policy::Way::kOnCopies) return run_on_cpu(op, stack);
   size_t count = op.schema().arguments().size();
   Arguments arguments(this, torch::jit::last(*stack, count), policy);
   auto entry = entry_of(op, policy, torch::jit::last(*stack, count), arguments);
@@ -204,13 +205,15 @@ std::unique_ptr<Recorder> make_recorder(const c10::OperatorHandle& op) {
 }
 
 void register_recorder(const std::vector<std::string>& names) {
-  static auto& library = *new torch::Library(torch::Library::IMPL, "aten",
-                                             c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
+  static auto& libraries = *new std::unordered_map<std::string, torch::Library>;
   for (const std::string& name : names) {
     size_t dot = name.find('.');
     auto op = c10::Dispatcher::singleton().findSchemaOrThrow(
-        ("aten::" + name.substr(0, dot)).c_str(), dot == name.npos ? "" : name.c_str() + dot + 1);
-    library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(make_recorder(op)));
+        name.substr(0, dot).c_str(), dot == name.npos ? "" : name.c_str() + dot + 1);
+    std::string space = name.substr(0, name.find(':'));
+    auto [entry, _] = libraries.try_emplace(space, torch::Library::IMPL, space,
+                                            c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
+    entry->second.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(make_recorder(op)));
   }
 }
 

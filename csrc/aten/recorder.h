@@ -27,7 +27,7 @@ class Recorder final : public c10::OperatorKernel {
 
 std::unique_ptr<Recorder> make_recorder(const c10::OperatorHandle& op);
 
-// Makes the recorder the kernel of these ATen operators, named as in "add.Tensor".
+// Makes the recorder the kernel of these operators, named as in "aten::add.Tensor".
 void register_recorder(const std::vector<std::string>& names);
 
 // Bounds a loop that never ends its step. Must not be called under the trace lock.

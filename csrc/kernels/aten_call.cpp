@@ -2,6 +2,7 @@
 //
 // A call is cut into slices that run single-threaded on XLA's own pool. With OpenMP, each pool
 // thread would start a team of its own, and the teams would fight XLA's other work for the cores.
+#include <ATen/OpMathType.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/from_blob.h>
@@ -11,6 +12,7 @@
 #include <bit>
 
 #include "kernels/huge_pages.h"
+#include "kernels/kernel_errors.h"
 
 // Both are per thread, unlike at::set_num_threads. A build of torch may lack either library.
 extern "C" {
@@ -39,19 +41,6 @@ class SingleThreaded {
   int mkl_ = 0;
 };
 
-c10::ScalarType dtype_of(ffi::DataType type) {
-  switch (type) {
-    case ffi::F32:
-      return c10::kFloat;
-    case ffi::F64:
-      return c10::kDouble;
-    case ffi::S64:
-      return c10::kLong;
-    default:
-      TORCH_CHECK(false, "An ATen call inside a program cannot take XLA's type ", type);
-  }
-}
-
 constexpr size_t kLargeResultBytes = 1 << 19;
 constexpr int64_t kSliceBytes = 1 << 19;
 
@@ -75,13 +64,13 @@ class Reader {
   int64_t word() { return *next_++; }
 
   Argument tensor(const ffi::AnyBuffer& buffer) {
+    at::TensorOptions options(static_cast<c10::ScalarType>(word()));
     c10::IntArrayRef sizes = list(), strides = list();
-    at::TensorOptions options(dtype_of(buffer.element_type()));
     return {at::from_blob(buffer.untyped_data(), sizes, strides, options), word()};
   }
 
-  Argument argument(const ffi::RemainingArgs& buffers) {
-    enum Tag : int64_t { kNone, kTensor, kInt, kFloat, kBool, kInts, kBools };
+  Argument argument(const c10::TypePtr& type, const ffi::RemainingArgs& buffers) {
+    enum Tag : int64_t { kNone, kTensor, kInt, kFloat, kBool, kList, kText, kDevice };
     switch (word()) {
       case kTensor:
         return tensor(*buffers.get<ffi::AnyBuffer>(operands_++));
@@ -91,13 +80,21 @@ class Reader {
         return {std::bit_cast<double>(word())};
       case kBool:
         return {word() != 0};
-      case kInts:
-        return {list()};
-      case kBools: {
-        c10::List<bool> flags;
-        for (int64_t flag : list()) flags.push_back(flag != 0);
-        return {flags};
+      case kList: {
+        auto optional = type->cast<c10::OptionalType>();
+        c10::impl::GenericList items(
+            (optional ? optional->getElementType() : type)->containedType(0));
+        for (int64_t count = word(); count > 0; --count) {
+          items.push_back(argument(items.elementType(), buffers).value);
+        }
+        return {items};
       }
+      case kText: {
+        c10::IntArrayRef bytes = list();
+        return {std::string(bytes.begin(), bytes.end())};
+      }
+      case kDevice:
+        return {c10::Device(c10::kCPU)};
       default:
         return {};
     }
@@ -114,7 +111,7 @@ class Reader {
 };
 
 struct Result {
-  int64_t position;  // Among the operator's return values.
+  int64_t position;  // Among the tensors that it returns, or ~i for an argument i that it changes.
   Argument target;
   std::vector<at::Tensor> terms;  // One a slice. A result that is not split is their sum.
 };
@@ -138,15 +135,33 @@ struct Job {
   }
 
   void compute(int64_t slice) {
-    torch::jit::Stack stack;
+    using torch::jit::Stack;
+    Stack stack;
     for (const Argument& argument : arguments) stack.push_back(argument.slice(slice, slices));
     bool in_place = stack.size() < op.schema().arguments().size();
     if (in_place) {
       for (const Result& result : results) stack.push_back(result.target.slice(slice, slices));
     }
+    Stack changed(stack.size());
+    for (const Result& result : results) {
+      if (result.position >= 0) continue;
+      changed[~result.position] = stack[~result.position] =
+          stack[~result.position].toTensor().clone();
+    }
     op.callBoxed(stack);
+    std::vector<at::Tensor> returned;
+    for (const c10::IValue& value : stack) {
+      if (value.isTensor()) returned.push_back(value.toTensor());
+      if (value.isTensorList()) std::ranges::copy(value.toTensorVector(), back_inserter(returned));
+    }
     for (Result& result : results) {
-      const at::Tensor& value = stack[result.position].toTensor();
+      int64_t position = result.position;
+      const at::Tensor& value =
+          position < 0 ? changed[~position].toTensor() : returned.at(position);
+      const at::Tensor& target = result.target.value.toTensor();
+      TORCH_CHECK(!failure || (value.sizes() == target.sizes() && value.dtype() == target.dtype()),
+                  "It gave ", value.dtype(), value.sizes(), ", but its fake kernel gives ",
+                  target.dtype(), target.sizes(), ".");
       if (result.target.split < 0 && slice > 0) {
         result.terms[slice] = value;
       } else if (!in_place) {
@@ -155,12 +170,14 @@ struct Job {
     }
   }
 
-  // In a fixed order, so that every run rounds alike.
+  // In a fixed order, so that every run rounds alike. Half precision is rounded once.
   void sum_terms() {
     for (const Result& result : results) {
-      for (const at::Tensor& term : result.terms) {
-        if (term.defined()) result.target.value.toTensor().add_(term);
-      }
+      if (result.target.split >= 0 || slices == 1) continue;
+      const at::Tensor& target = result.target.value.toTensor();
+      at::Tensor sum = target.to(at::toOpMathType(target.scalar_type()));
+      for (int64_t slice = 1; slice < slices; ++slice) sum.add_(result.terms[slice]);
+      target.copy_(sum);
     }
   }
 
@@ -168,8 +185,11 @@ struct Job {
   void guarded(const Step& step) {
     try {
       c10::InferenceMode no_autograd;
-      SingleThreaded single_threaded;
+      std::optional<SingleThreaded> single_threaded;
+      if (!failure) single_threaded.emplace();
       step();
+    } catch (const c10::Error& raised) {
+      if (!failed.exchange(true)) error = raised.what_without_backtrace();
     } catch (const std::exception& raised) {
       if (!failed.exchange(true)) error = raised.what();
     }
@@ -178,8 +198,16 @@ struct Job {
   void run(int64_t slice) {
     guarded([&] { compute(slice); });
     if (++finished < slices) return;
-    guarded([&] { sum_terms(); });
-    failed ? done.SetError(ffi::Error::Internal(error)) : done.SetAvailable();
+    if (!failed) guarded([&] { sum_terms(); });
+    if (failure && (*failure = failed)) {
+      note_kernel_error(op.schema().name(), error);
+      // What follows in the program still runs, and might take these for indices.
+      for (const Result& result : results) {
+        const at::Tensor& target = result.target.value.toTensor();
+        std::fill_n(static_cast<char*>(target.data_ptr()), target.nbytes(), 0);
+      }
+    }
+    failed && !failure ? done.SetError(ffi::Error::Internal(error)) : done.SetAvailable();
   }
 
   void work() {
@@ -189,6 +217,9 @@ struct Job {
   c10::OperatorHandle op;
   std::vector<Argument> arguments;
   std::vector<Result> results;
+  // For a kernel that may refuse its data: a flag that reports it, where the run goes on. Such a
+  // call is not sliced, and has threads of its own.
+  bool* failure = nullptr;
   int64_t slices = 1;
   std::atomic<int64_t> started{0};
   std::atomic<int64_t> finished{0};
@@ -206,10 +237,14 @@ ffi::Future call_aten(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Re
   job->guarded([&] {
     Reader reader(words);
     int64_t most = reader.word();
-    for (const c10::Argument& argument : job->op.schema().arguments()) {
-      if (!argument.is_out()) job->arguments.push_back(reader.argument(operands));
+    size_t count = results.size() - reader.word();
+    if (count < results.size()) {
+      job->failure = static_cast<bool*>((*results.get<ffi::AnyBuffer>(count))->untyped_data());
     }
-    for (size_t i = 0; i < results.size(); ++i) {
+    for (const c10::Argument& argument : job->op.schema().arguments()) {
+      if (!argument.is_out()) job->arguments.push_back(reader.argument(argument.type(), operands));
+    }
+    for (size_t i = 0; i < count; ++i) {
       ffi::AnyBuffer buffer = **results.get<ffi::AnyBuffer>(i);
       if (buffer.size_bytes() >= kLargeResultBytes) ask_for_huge_pages(buffer.untyped_data());
       job->results.push_back({reader.word(), reader.tensor(buffer), {}});

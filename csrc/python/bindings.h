@@ -39,6 +39,9 @@ py::object dtype_object(c10::ScalarType dtype);
 // A contiguous NumPy array of `data.host`, which is not written to afterwards.
 py::array snapshot_of(Data& data);
 
+// The buffer of data that has one. If it lies in a bundle, that is taken apart.
+py::object buffer_of(Data& data);
+
 // Gives data that has a finished buffer a view of it as its `host`, or gives false for a failed
 // one.
 bool view_buffer(Data& data);

@@ -182,10 +182,19 @@ at::Tensor tensor_over(const py::array& array, c10::ScalarType dtype) {
       [owner](void*) {}, at::TensorOptions(dtype).device(c10::kCPU));
 }
 
+py::object buffer_of(Data& data) {
+  if (int32_t member = data.member; member >= 0) {
+    py::object members = borrow(data.buffer).attr("members");
+    data.buffer = keep(members[py::int_(member)]);
+    data.member = -1;
+  }
+  return borrow(data.buffer);
+}
+
 bool view_buffer(Data& data) {
   if (data.outcome && data.outcome->contains(data.output)) return false;
   if (data.host || !data.buffer) return true;
-  auto array = py::array::ensure(borrow(data.buffer), py::array::c_style);
+  auto array = py::array::ensure(buffer_of(data), py::array::c_style);
   if (!array || data.dtype == c10::ScalarType::Undefined) return false;
   OnHost on_host;
   at::Tensor tensor = tensor_over(array, data.dtype);

@@ -27,6 +27,25 @@ void drop_host(Data& data) {
   std::swap(dropped, data.host);
 }
 
+py::object argument(Data& data) {
+  if (data.placeholder >= 0) return py::int_(data.placeholder);
+  if (data.buffer) {
+    // A buffer is not donated while the host has a view of it.
+    if (data.host && !data.holders) {
+      drop_host(data);
+      release_queued();
+    }
+    return buffer_of(data);
+  }
+  if (!std::exchange(data.sent, true) || !data.holders) {
+    return data.counted ? py::object(snapshot_of(data)) : bridge().attr("send")(snapshot_of(data));
+  }
+  // A second use suggests many more, so now it gets a buffer of its own.
+  data.buffer = keep(bridge().attr("upload")(snapshot_of(data), 0, !data.counted));
+  drop_host(data);
+  return borrow(data.buffer);
+}
+
 // One graph on its way through the executor.
 class Launch {
  public:
@@ -57,28 +76,26 @@ class Launch {
   // gives its index.
   py::list inputs() {
     py::list inputs(graph_.inputs.size());
-    bool has_dropped = false;
     for (size_t i = 0; i < graph_.inputs.size(); ++i) {
-      Data& data = *graph_.inputs[i];
-      if (data.placeholder >= 0) {
-        inputs[i] = py::int_(data.placeholder);
-      } else if (!origins_[i].error().is_none()) {
-        inputs[i] = py::none();
-      } else if (data.buffer) {
-        // A buffer is not donated while the host has a view of it.
-        if (data.host && !data.holders) has_dropped = (drop_host(data), true);
-        inputs[i] = borrow(data.buffer);
-      } else if (!std::exchange(data.sent, true) || !data.holders) {
-        inputs[i] =
-            data.counted ? py::object(snapshot_of(data)) : bridge().attr("send")(snapshot_of(data));
-      } else {
-        // A second use suggests many more, so now it gets a buffer of its own.
-        data.buffer = keep(bridge().attr("upload")(snapshot_of(data), 0, !data.counted));
-        drop_host(data);
-        inputs[i] = borrow(data.buffer);
-      }
+      inputs[i] = origins_[i].error().is_none() ? argument(*graph_.inputs[i]) : py::none();
     }
-    if (has_dropped) release_queued();
+    return inputs;
+  }
+
+  // The array of the bundle that holds just these inputs, and then the others. None if there is no
+  // such bundle, or an input has failed.
+  py::object bundled_inputs(const std::vector<int32_t>& members) {
+    const PyRef& bundle = graph_.inputs.at(members.at(0))->buffer;
+    for (int32_t member = 0; int32_t index : members) {
+      const Data& data = *graph_.inputs.at(index);
+      if (data.member != member++ || data.buffer.get() != bundle.get()) return py::none();
+    }
+    if (py::len(borrow(bundle)) != members.size() || !input_errors().empty()) return py::none();
+    py::list inputs;
+    inputs.append(borrow(bundle).attr("array"));
+    for (int32_t i = 0; i < std::ssize(graph_.inputs); ++i) {
+      if (!std::ranges::binary_search(members, i)) inputs.append(argument(*graph_.inputs[i]));
+    }
     return inputs;
   }
 
@@ -120,9 +137,16 @@ class Launch {
     return true;
   }
 
-  void resolve(const py::sequence& buffers) {
+  // The outputs `members` lie in `bundle`, and `buffers` has the others.
+  void resolve(const py::sequence& buffers, const py::object& bundle,
+               const std::vector<int32_t>& members) {
     set_runs_in_flight(true);
-    for (size_t i = 0; i < graph_.outputs.size(); ++i) graph_.outputs[i]->buffer = keep(buffers[i]);
+    for (int32_t i = 0, member = 0; i < std::ssize(graph_.outputs); ++i) {
+      Data& data = *graph_.outputs[i];
+      bool is_member = member < std::ssize(members) && members[member] == i;
+      data.buffer = keep(is_member ? bundle : py::object(buffers[i - member]));
+      data.member = is_member ? member++ : -1;
+    }
     release();
   }
 
@@ -199,7 +223,7 @@ py::tuple contents(const at::Tensor& tensor) {
   TORCH_INTERNAL_ASSERT(data && data->placeholder < 0);
   py::object error = Origin{data->outcome, data->output}.error();
   if (!error.is_none()) return py::make_tuple(py::none(), error);
-  return py::make_tuple(data->buffer ? borrow(data->buffer) : snapshot_of(*data), error);
+  return py::make_tuple(data->buffer ? buffer_of(*data) : snapshot_of(*data), error);
 }
 
 // `tensor` must be dense and own its storage, so that the write records nothing.
@@ -258,7 +282,9 @@ void bind_launch(py::module_& module) {
       .def("inputs", &Launch::inputs)
       .def("placements", &Launch::placements)
       .def("replace_input", &Launch::replace_input)
-      .def("resolve", &Launch::resolve)
+      .def("bundled_inputs", &Launch::bundled_inputs)
+      .def("resolve", &Launch::resolve, py::arg("buffers"), py::arg("bundle") = py::none(),
+           py::arg("members") = std::vector<int32_t>())
       .def("fail", &Launch::fail)
       .def("poison", &Launch::poison)
       .def("input_errors", &Launch::input_errors);
@@ -281,6 +307,10 @@ void bind_launch(py::module_& module) {
   module.def("begin_capture", begin_capture);
   module.def("end_capture", [] { end_capture(); });
   module.def("is_capturing", is_capturing);
+  module.def("is_from_outside", [](const at::Tensor& tensor) {
+    return cell_of(tensor).number <= current_trace().older_cells;
+  });
+  module.def("has_read_outside", [] { return current_trace().reads_outside; });
   module.def("set_placeholder", set_placeholder);
   module.def("captured", captured);
   module.def("pending", pending);

@@ -12,6 +12,7 @@
 #include "aten/statistics.h"
 #include "aten/tensors.h"
 #include "kernels/attention.h"
+#include "kernels/kernel_errors.h"
 #include "python/bindings.h"
 #include "python/signals.h"
 #include "trace/trace.h"
@@ -56,6 +57,9 @@ PYBIND11_MODULE(_C, module) {
   module.def("stop_releasing", stop_releasing);
   module.def("abandon_at_exit", abandon_at_exit);
   module.def("dtype_of", [](int code) { return dtype_object(static_cast<c10::ScalarType>(code)); });
+  module.def("code_of", [](c10::ScalarType dtype) { return static_cast<int>(dtype); });
+  module.def("kernel_error", kernel_error);
+  module.def("record", [](const std::string& name) { register_recorder({name}); });
   module.def("default_generator", [] { return default_generator(); });
   module.def("fuse_attention_dropout", [](bool fuse) { fuses_attention_dropout = fuse; });
 

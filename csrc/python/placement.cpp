@@ -15,7 +15,7 @@ py::object peek(const at::Tensor& tensor) {
   }
   Data* data = value.data();
   if (!data || (data->outcome && data->outcome->contains(data->output))) return py::none();
-  if (data->buffer) return borrow(data->buffer);
+  if (data->buffer) return buffer_of(*data);
   return data->host ? py::object(snapshot_of(*data)) : py::none();
 }
 
@@ -37,6 +37,11 @@ void bind_placement(py::module_& module) {
   });
   module.def("peek", peek);
   module.def("assign", assign);
+  // Another library has the buffer too. It counts as a holder for good, so no run takes it.
+  module.def("lend", [](const at::Tensor& tensor) {
+    std::lock_guard lock(trace_mutex());
+    if (Data* data = cell_of(tensor).value.data()) ++data->holders;
+  });
 }
 
 }  // namespace xlaplugin

@@ -120,8 +120,10 @@ Cell::~Cell() {
 
 Value Cell::read(const Geometry& view) const {
   if (!value || c10::multiply_integers(view.sizes) == 0) return blank(view);
+  Trace& trace = current_trace();
+  trace.reads_outside |= number <= trace.older_cells;
   if (matches(view, layout)) return value;
-  return current_trace().add(signature_of(kRead, view, &layout), {value}, {view.offset});
+  return trace.add(signature_of(kRead, view, &layout), {value}, {view.offset});
 }
 
 void Cell::write(const Geometry& view, Value written) {

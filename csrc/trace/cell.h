@@ -63,6 +63,9 @@ struct Cell {
   bool is_whole(const Geometry& view) const;  // Whether reading `view` gives `value` itself.
   bool is_pending() const { return pending_index >= 0; }
 
+  static inline std::atomic<uint64_t> count = 0;
+
+  const uint64_t number = ++count;  // In the order of their making.
   const size_t nbytes;
   const bool stands_in;  // For another cell: see stand_ins.h.
   Value value;           // Null until the first write; a blank cell reads as zeros.

@@ -93,6 +93,8 @@ struct Data : Node {
   c10::Storage host;
   c10::DimVector strides;  // Of `host`, which they cover without gaps.
   PyRef buffer;
+  int32_t member =
+      -1;  // If `buffer` is an `_executor.bundles.Bundle`, which of its members this is.
   std::atomic<bool> owned = false;  // Only this node has ever seen `host`, so it may be written to.
   bool sent = false;                // `host` has been an argument of a run.
   bool counted = false;             // Sending it is no transfer for the metrics.

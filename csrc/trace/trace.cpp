@@ -1,5 +1,7 @@
 #include "trace/trace.h"
 
+#include "trace/cell.h"
+
 namespace xlaplugin {
 namespace {
 
@@ -51,7 +53,7 @@ std::mutex& trace_mutex() {
 
 Value Trace::add(std::shared_ptr<const Signature> signature, Values operands, Scalars scalars) {
   auto node = c10::make_intrusive<Node>();
-  node->position = static_cast<int64_t>(ids.size());
+  node->position = std::ssize(ids);
   ids.push_back(signature->id);
   if (signature->effects) {
     effects.push_back(node);
@@ -115,7 +117,10 @@ bool has_own_step() { return own_step; }
 
 bool is_rehearsing() { return own_step && !own_step->stand_ins; }
 
-void begin_capture() { captures.push_back(std::make_unique<Trace>()); }
+void begin_capture() {
+  captures.push_back(std::make_unique<Trace>());
+  captures.back()->older_cells = Cell::count;
+}
 
 std::unique_ptr<Trace> end_capture() {
   auto trace = std::move(captures.back());

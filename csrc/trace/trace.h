@@ -40,6 +40,9 @@ struct Trace {
   bool needs_compile = false;  // It has a node that is worth nothing but in a program.
   bool has_replay = false;     // Its user has asked for a program, by capturing a graph.
 
+  uint64_t older_cells = 0;    // Of a capture: how many cells had been made when it began.
+  bool reads_outside = false;  // It has read one of those.
+
   StandIns* stand_ins = nullptr;  // Of the trace in which a graph is captured.
 
   // A segment lasts from one step end, or read of a new value, to the next. See aten/tape.h.

@@ -21,7 +21,7 @@ def listed(*statuses):
     table = (ROOT / "docs/reference/torch_xla.md").read_text().partition("## The API")[2]
     rows = re.findall(r"^\| `(.*?)` \| (.*?) \| (\w+) \| ?(.*?) \|$", table, re.MULTILINE)
     assert len(rows) == table.count("\n| `")
-    assert {status for _, _, status, _ in rows} <= {"provided", "differs", "raises", "missing"}
+    assert {status for _, _, status, _ in rows} <= {"provided", "differs", "missing"}
     return {
         f"{module}.{name}".removeprefix("torch_xla."): note
         for module, names, status, note in rows
@@ -48,18 +48,15 @@ def test_what_is_listed_as_missing_says_so_with_the_same_advice():
         message = f"torch_xla has {path}, but torch_xlaplugin does not. {advice} docs/"
         with pytest.raises(AttributeError, match=re.escape(message)):
             look_up("torch_xla", path)
-    for path in listed("raises"):
-        with pytest.raises(NotImplementedError, match="but torch_xlaplugin does not"):
-            look_up("torch_xla", path)()
 
 
 @pytest.mark.parametrize("package", ["torch_xla", "torch_xlaplugin"])
 @pytest.mark.parametrize(
     ("statement", "error", "message"),
     [
-        ("import {}.experimental.gru", ModuleNotFoundError, "Use `torch.nn.GRU`"),
-        ("from {}.experimental.gru import GRU", ModuleNotFoundError, "Use `torch.nn.GRU`"),
-        ("from {}.experimental import gru", ImportError, "Use `torch.nn.GRU`"),
+        ("import {}.experimental.callback", ModuleNotFoundError, "Use `add_step_closure`"),
+        ("from {}.experimental.callback import x", ModuleNotFoundError, "Use `add_step_closure`"),
+        ("from {}.experimental import callback", ImportError, "Use `add_step_closure`"),
         ("from {}.core.xla_model import send", ImportError, "Use `collective_permute`"),
         ("import {}.no_such.module", ModuleNotFoundError, "does not have all the names"),
         ("import {0}; {0}._XLAC._no_such", AttributeError, "does not have all the names"),
@@ -72,7 +69,7 @@ def test_every_way_to_ask_gets_the_explanation(package, statement, error, messag
 
 @pytest.mark.parametrize("package", ["torch_xla", "torch_xlaplugin"])
 def test_probes_work(package):
-    assert importlib.util.find_spec(f"{package}.experimental.gru") is None
+    assert importlib.util.find_spec(f"{package}.experimental.callback") is None
     assert not hasattr(look_up(package, "core.xla_model"), "send")
     with pytest.raises(ModuleNotFoundError) as caught:
         importlib.import_module(f"{package}.version")

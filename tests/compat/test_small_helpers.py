@@ -1,5 +1,6 @@
 """The small helpers that scripts for torch_xla import."""
 
+import functools
 import re
 import time
 from unittest import mock
@@ -18,6 +19,9 @@ from torch_xla._internal import tpu
 from torch_xla.distributed.fsdp import checkpoint_module
 from torch_xla.test import test_utils as reports
 from torch_xla.utils.checkpoint import checkpoint
+from torch_xlaplugin.debug import metrics
+from torch_xlaplugin.distributed.fsdp.wrap import recursive_wrap, transformer_auto_wrap_policy
+from torch_xlaplugin.distributed.spmd import apply_backward_optimization_barrier
 
 
 def test_a_sample_generator_repeats_in_every_pass():
@@ -177,3 +181,18 @@ def test_flash_attention(causal, masked):
     more = {name: tensor.to("xla") for name, tensor in more.items()}
     y = flash_attention(q.to("xla"), k.to("xla"), v.to("xla"), causal, sm_scale=0.5, **more)
     torch.testing.assert_close(y.cpu(), scores.softmax(-1) @ v)
+
+
+def test_layers_that_are_wrapped_for_checkpointing_or_a_barrier_keep_their_gradients():
+    host, device = twins(nn.Sequential(nn.Linear(3, 4), nn.Sequential(nn.Tanh(), nn.Linear(4, 1))))
+    policy = functools.partial(transformer_auto_wrap_policy, transformer_layer_cls={nn.Linear})
+    assert recursive_wrap(device, policy, checkpoint_module) == (device, 21)
+    assert ["forward" in vars(layer) for layer in (device[0], *device[1])] == [True, False, True]
+    apply_backward_optimization_barrier(device[1])
+    x = torch.randn(2, 3)
+    for model in host, device:
+        loss = model(x.to(model[0].weight.device)).sum()
+        metrics.clear_all()
+        loss.backward()
+    assert_close(*([param.grad for param in model.parameters()] for model in (device, host)))
+    assert metrics.counter_value("xla::barrier") == 3  # The two checkpoints have one each.

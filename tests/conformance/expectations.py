@@ -3,7 +3,7 @@
 import torch
 
 _UNINITIALISED = "The result is uninitialised memory."
-_SPARSE = "It takes or gives sparse tensors, which the device refuses."
+_SPARSE = "It takes or gives sparse tensors, which tests/torch/test_sparse.py checks."
 
 # These run, and their shapes and dtypes are compared. So are those of any sample that draws random
 # numbers, which the harness notices by itself.

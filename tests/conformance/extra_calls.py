@@ -17,6 +17,10 @@ def _ints(*values):
     return torch.tensor(values)
 
 
+def _float8(*shape):
+    return _x(*shape).to(torch.float8_e4m3fn)
+
+
 def _trained(function, *shapes):
     """Forward and backward on the device, where torch picks other operators than on the CPU."""
     inputs = [_x(*shape).to("xla").requires_grad_() for shape in shapes]
@@ -50,6 +54,23 @@ CALLS = [
     lambda: torch.searchsorted(torch.arange(4.0), _x(2)),
     lambda: aten._logcumsumexp(_x(3), 0),
     lambda: aten._cholesky_solve_helper(_x(2, 1), torch.eye(2), False),
+    # Experts, quantized weights, and rows of unequal length
+    lambda: _trained(
+        lambda x, w: torch._grouped_mm(x, w, _ints(3, 8).int().to("xla")), (8, 4), (2, 4, 4)
+    ),
+    lambda: torch._weight_int8pack_mm(_x(2, 16), _x(4, 16).char(), _x(4)),
+    lambda: torch._int_mm(_x(32, 32).char(), _x(32, 32).char()),
+    lambda: torch._scaled_mm(
+        _float8(16, 32), _float8(16, 32).t(), _x(), _x(), out_dtype=torch.float
+    ),
+    lambda: torch._weight_int4pack_mm(
+        _x(2, 32), torch._convert_weight_to_int4pack(_x(8, 16).byte().to("xla"), 2), 32, _x(1, 8, 2)
+    ),
+    lambda: aten._jagged_to_padded_dense_forward(_x(3, 2), [_ints(0, 1, 3)], [2]),
+    lambda: aten._padded_dense_to_jagged_forward(_x(2, 2, 2), [_ints(0, 1, 3)], 3),
+    lambda: torch._convert_indices_from_csr_to_coo(_ints(0, 1, 3), _ints(0, 0, 1)),
+    lambda: torch._convert_indices_from_coo_to_csr(_ints(0, 1, 1), 2),
+    lambda: [_stepped(torch.optim.Adagrad, lr=lr) for lr in (0.1, torch.tensor(0.1))],
     # Random numbers
     lambda: torch._sample_dirichlet(_x(3)),
     lambda: torch._dirichlet_grad(_x(3) / 2, _x(3), _x(3) + 2),
@@ -92,6 +113,8 @@ CALLS = [
     # Sharding and collectives
     lambda: ours.barrier([_x(3), _x(2)]),
     lambda: ours.constrain(_x(4, 2), [2, 2], "[[0], [1]]"),
+    lambda: ours.to_shard(_x(4, 2), [], "[]"),
+    lambda: ours.from_shards(_x(4, 2), [], "[]"),
     lambda: ours.collective(_ints(0)[0].int(), [_x(4)], "all_reduce:sum", 2, [0, 1], []),
     # Training
     lambda: _stepped(torch.optim.Adam),

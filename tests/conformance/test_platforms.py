@@ -26,6 +26,7 @@ from torch_xlaplugin._lowering.registry import LOWERINGS
 from torch_xlaplugin._lowering.specs import NotLowerable, Number, Operand, leaves, map_leaves
 
 _CANDIDATES = 6
+_OURS = "aten", "prims", "xlaplugin"  # Other tests lower operators of their own.
 
 # Custom calls that only XLA:CPU can run.
 _CPU_ONLY = re.compile(r"custom_call @\"?(lapack_|xla_ffi_python_cpu|xla_python_cpu|xlaplugin)")
@@ -118,7 +119,7 @@ def _compile(op, arguments, gpu):
     lowered.compile({"xla_gpu_autotune_level": 0})
 
 
-@pytest.mark.parametrize("name", sorted({_name(op) for op in LOWERINGS}))
+@pytest.mark.parametrize("name", sorted({_name(op) for op in LOWERINGS if op.namespace in _OURS}))
 def test_lowers_for_cuda_and_tpu(calls, name):
     with jax.enable_x64(True):
         for op, arguments in calls[name]:

@@ -26,6 +26,7 @@ _QUICKLY = {"XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_backend_optim
 spmd = pytest.mark.job(processes=1, devices=4, spmd=True)
 spmd_of_six = pytest.mark.job(processes=1, devices=6, spmd=True)
 spmd_of_two_processes = pytest.mark.job(processes=2, devices=2, spmd=True)
+two_ranks = pytest.mark.job(processes=2, devices=1, spmd=False)
 four_ranks = pytest.mark.job(processes=4, devices=1, spmd=False)
 
 

@@ -42,10 +42,8 @@ DDP = """
 """
 
 
-@pytest.mark.parametrize("starter", ["launch", "torchrun"])
-def test_ddp_matches_one_process_on_the_whole_batch(tmp_path, starter):
-    options = torchrun(2) if starter == "torchrun" else ()
-    with Script(tmp_path, DDP, options, CPU_NUM_DEVICES="2") as script:
+def test_ddp_matches_one_process_on_the_whole_batch(tmp_path):
+    with Script(tmp_path, DDP, CPU_NUM_DEVICES="2") as script:
         assert script.finish() == 0, script.output
     reference = st.transformer()
     st.train(reference, st.adamw(reference), range(20))
@@ -59,6 +57,8 @@ def test_ddp_matches_one_process_on_the_whole_batch(tmp_path, starter):
 # Rank 0 waits inside a step's collective when the trouble comes to rank 1.
 TROUBLE = """
     import os, signal, sys, time, torch, torch_xla, torch_xla.core.xla_model as xm
+
+    torch_xla._runtime.messages.STUCK_SECONDS = 1
 
     def main(rank):
         weight = torch.ones(4, device="xla")
@@ -84,6 +84,12 @@ KILL = "os.kill(os.getpid(), signal.SIGKILL)"
         ("sys.exit(7)", "fork", "process 1 terminated with exit code 7"),
         ("return", "fork", "rank 0 waits for rank 1, which has already finished"),
         ("raise KeyError('no such batch')", "torchrun", "KeyError: 'no such batch'"),
+        (
+            "weight = xm.all_reduce('max', weight)",
+            "fork",
+            "all_reduce by max of 4 float32 on rank 1",
+        ),
+        ("torch_xla.sync(wait=True); xm.rendezvous('x')", "fork", "rank 1 for rank 0 in a barrier"),
     ],
 )
 def test_trouble_in_one_rank_is_reported_and_ends_them_all(tmp_path, trouble, method, report):
@@ -104,6 +110,7 @@ def test_a_rank_killed_on_one_node_ends_the_other_node(tmp_path):
         second.wait_for_line("TROUBLE")
         assert (first.finish(seconds=60), second.finish(seconds=10)) == (1, 1)
         assert "Signal 9 (SIGKILL) received" in second.output
+        assert "rank 1 does not answer" in first.output
 
 
 def test_the_ranks_end_when_their_launcher_is_killed(tmp_path):

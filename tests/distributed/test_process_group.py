@@ -86,8 +86,6 @@ def test_objects_barriers_and_compiled_code():
         assert result.item() == 13
     dist.barrier()
     assert result.item() == 13
-    with pytest.raises(NotImplementedError, match=r"xm\.collective_permute"):
-        dist.send(result, (rank + 1) % 4)
 
 
 @four_ranks
@@ -124,5 +122,6 @@ def test_one_process_is_a_group_too():
 
 
 def test_a_group_must_agree_with_the_devices_ranks():
+    torch.ones(1, device="xla").item()
     with pytest.raises(ValueError, match="rank 0 of 1 to the xla device, but rank 1 of 2"):
         dist.init_process_group("xla", store=dist.HashStore(), rank=1, world_size=2)

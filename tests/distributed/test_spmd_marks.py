@@ -13,6 +13,7 @@ import torch_xlaplugin.core.xla_model as xm
 import torch_xlaplugin.distributed.spmd as xs
 import torch_xlaplugin.runtime as xr
 from torch_xlaplugin._base.extension import _C
+from torch_xlaplugin._executor import partitioning, programs
 from torch_xlaplugin._XLAC import _get_xla_sharding_spec as spec_of
 from torch_xlaplugin.debug import metrics
 from torch_xlaplugin.distributed.parallel_loader import MpDeviceLoader
@@ -304,3 +305,42 @@ def test_spmd_can_begin_after_the_device_has_been_used(devices):
     """
     run = run_python(program, PJRT_DEVICE="CPU", CPU_NUM_DEVICES=devices)
     assert run.stdout == f"[2.0, 4.0, 6.0, 8.0] {int(devices)}\n"
+
+
+@spmd
+def test_a_hybrid_mesh_keeps_each_hosts_devices_together():
+    mesh = xs.HybridMesh(ici_mesh_shape=(2, 1), dcn_mesh_shape=(1, 2), axis_names=("a", "b"))
+    assert mesh.get_logical_mesh().tolist() == [[0, 2], [1, 3]]
+    x = torch.arange(8.0).view(4, 2).to("xla")
+    xs.mark_sharding(x, mesh, ("a", "b"))
+    assert (x @ x.t()).sum().item() == 400
+
+
+@spmd
+def test_each_device_works_on_its_own_shard():
+    mesh, x, w = xs.Mesh(range(4), (2, 2), ("a", "b")), torch.randn(4, 6), torch.randn(6, 6)
+    weight = xs.mark_sharding(w.to("xla"), mesh, ("a", None))
+    shard = xs.enable_manual_sharding(x.to("xla"), ("a", None), mesh=mesh)
+    whole = xs.disable_manual_sharding(shard.cumsum(0) @ weight, ("a", None), (4, 6), mesh=mesh)
+    assert_close(whole.global_tensor, torch.cat([part.cumsum(0) @ w for part in x.chunk(2)]))
+    with pytest.raises(RuntimeError, match="with no read or end of the step in between"):
+        xs.disable_manual_sharding(shard, ("a", None), (4, 6), mesh=mesh).cpu()
+
+
+@spmd
+def test_attention_that_is_split_by_batch_and_head_keeps_its_kernel_and_sends_nothing():
+    def program(q, k, v, mask):
+        y = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+        return y, torch.autograd.grad(y, (q, k, v), y.detach().cos())
+
+    mesh, mask = xs.Mesh(range(4), (2, 2), ("model", "data")), torch.rand(160, 160) < 0.9
+    tensors = [torch.randn(6, heads, 160, 8, dtype=torch.float64) for heads in (4, 2, 2)]
+    moved = [x.to("xla").requires_grad_() for x in tensors]
+    for x in moved:
+        xs.mark_sharding(x, mesh, ("data", "model", None, None))
+    actual = program(*moved, mask.to("xla"))
+    torch_xlaplugin.sync()
+    text = next(reversed(programs._programs.values())).compiled.result().as_text()
+    assert text.count('"xlaplugin_call_aten"') == 2
+    assert not partitioning._COMMUNICATES.search(text)
+    assert_close(actual, program(*(x.requires_grad_() for x in tensors), mask))

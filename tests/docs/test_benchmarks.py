@@ -64,7 +64,7 @@ def test_a_contender_with_another_loss_gets_no_speedup(benchmarks, loss):
 
 
 def test_the_mean_against_inductor_is_the_plain_loops(benchmarks):
-    row = {"inductor": {"speedup": 2}, "lazy": {"speedup": 3}, "compiled": {"speedup": 8}}
+    row = {"inductor-tuned": {"speedup": 2}, "lazy": {"speedup": 3}, "compiled": {"speedup": 8}}
     text = benchmarks.report.conclusion(dict.fromkeys(benchmarks.workloads.CORE, row))
     assert text.endswith("lazy 1.50, compiled 4.00")
 

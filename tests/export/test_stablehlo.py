@@ -212,11 +212,9 @@ def test_call_jax_is_exported_with_the_rest(reloaded):
     assert_close(reloaded(program)(x), (x.cpu() + 1) * torch.arange(3.0))
 
 
-def test_dynamic_shapes_are_refused_until_an_example_fixes_them():
+def test_an_example_fixes_dynamic_shapes():
     model, batch = nn.Sequential(nn.Linear(4, 2), nn.Flatten(0)), torch.export.Dim("batch", max=8)
     exported = torch.export.export(model, (torch.randn(3, 4),), dynamic_shapes=[{0: batch}])
-    with pytest.raises(NotImplementedError, match=r"'input' has a dynamic shape.*override_tracing"):
-        stablehlo.exported_program_to_stablehlo(exported)
 
     def fixed_at(x):
         options = StableHLOExportOptions(override_tracing_arguments=(x,))

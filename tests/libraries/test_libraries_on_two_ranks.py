@@ -20,7 +20,8 @@ def test_lightning_and_trainer_match_one_process_with_the_whole_batch(tmp_path):
 
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, default_root_dir=tmp_path, **QUIET)
     trainer.fit(model := Classifier(), loader(16, batch_size=16))
-    assert_close(torch.load(tmp_path / "lightning.pt"), model.state_dict())
+    for strategy in "xla", "ddp_fork":
+        assert_close(torch.load(tmp_path / f"{strategy}.pt"), model.state_dict())
 
     x, y = loader(16).dataset.tensors
     optimizer = torch.optim.SGD((model := network()).parameters(), lr=0.5)

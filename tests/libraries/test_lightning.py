@@ -105,11 +105,10 @@ def test_a_trainer_pickles_and_reports_memory():
     assert strategy.accelerator.get_device_stats(XLA)["bytes_limit"] > 0
 
 
-def test_the_accelerator_alone_does_not_train_on_the_cpu_in_silence(tmp_path):
-    with pytest.raises(ValueError, match=r"pass `strategy=XLAStrategy\(\)`"):
-        fit(tmp_path, 1, accelerator=XLAAccelerator())
-    with pytest.raises(ValueError, match=r"strategy=FabricXLAStrategy\(\)"):
-        lightning.Fabric(accelerator=XLAAccelerator()).launch()
+def test_the_accelerator_needs_no_strategy_on_one_device(tmp_path):
+    _, model = fit(tmp_path, 1, accelerator=XLAAccelerator(), precision="bf16-mixed")
+    assert model.seen == {("xla", torch.bfloat16)}
+    assert lightning.Fabric(accelerator=XLAAccelerator()).device == XLA
 
 
 def test_more_devices_than_one_are_refused():

@@ -1,4 +1,4 @@
-"""Trains on two ranks with Lightning's own strategy, then with transformers' Trainer.
+"""Trains on two ranks with Lightning's strategies, then with transformers' Trainer.
 
 Nothing uses the device in this process, so the ranks can be forks of it.
 """
@@ -37,9 +37,9 @@ def with_trainer(rank, folder):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    model = Classifier()
-    options = {"accelerator": XLAAccelerator(), "strategy": "xla", "devices": 2}
-    trainer = lightning.Trainer(max_epochs=3, default_root_dir=folder, **options, **QUIET)
-    trainer.fit(model, loader(16))
-    torch.save(model.state_dict(), folder / "lightning.pt")
+    for strategy in "xla", "ddp_fork":
+        options = {"accelerator": XLAAccelerator(), "strategy": strategy, "devices": 2}
+        trainer = lightning.Trainer(max_epochs=3, default_root_dir=folder, **options, **QUIET)
+        trainer.fit(model := Classifier(), loader(16))
+        torch.save(model.state_dict(), folder / f"{strategy}.pt")
     torch_xla.launch(with_trainer, (folder,), start_method="fork")

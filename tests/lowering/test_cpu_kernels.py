@@ -1,12 +1,15 @@
 """Operators large enough to take their platform's own form, which op_db's samples never are."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support import XLA, assert_close, assert_like_eager
+from support import XLA, assert_close, assert_like_eager, to
+from torch.utils._pytree import tree_leaves
 
 import torch_xlaplugin
-from torch_xlaplugin._base import threads
+from torch_xlaplugin._base import processor, threads
 from torch_xlaplugin._executor import programs
 
 
@@ -50,6 +53,17 @@ def test_products(function, left, right):
         (F.conv2d, (2, 5, 4, 3), (40, 5, 3, 3), {"padding": 1}),
         (F.conv2d, (3, 5, 6, 7), (40, 5, 3, 2), {"stride": 2, "padding": (2, 0), "dilation": 2}),
         (F.conv2d, (3, 5, 4, 4), (40, 5, 1, 1), {"stride": 2}),
+        (
+            F.conv2d,
+            (3, 4, 11, 37),
+            (8, 1, 5, 2),
+            {"groups": 4, "stride": (2, 3), "padding": (3, 1)},
+        ),
+        (F.conv2d, (1, 3, 9, 8), (3, 1, 3, 3), {"groups": 3, "stride": 2, "dilation": (3, 2)}),
+        (F.conv2d, (2, 2, 7, 7), (2, 1, 1, 1), {"groups": 2, "stride": 4, "padding": 5}),
+        (F.conv2d, (3, 1, 10, 10), (5, 1, 3, 3), {}),
+        (F.conv1d, (2, 6, 70), (6, 1, 4), {"groups": 6, "padding": 3}),
+        (F.conv2d, (3, 5, 9, 8), (7, 5, 1, 1), {}),
         (F.conv1d, (2, 3, 5), (20, 3, 3), {"stride": 3}),
         (F.conv3d, (1, 2, 3, 3, 3), (30, 2, 3, 3, 3), {"padding": 1}),
         (F.conv_transpose2d, (3, 4, 5, 5), (4, 3, 3, 3), {"stride": 2, "output_padding": 1}),
@@ -59,6 +73,35 @@ def test_convolutions(function, x, weight, options):
     convolve = with_gradients(lambda x, weight: function(x, weight, **options))
     assert_like_eager(convolve, *doubles(x, weight))
     assert_like_eager(convolve, torch.randn(x), torch.randn(weight), rtol=1e-4, atol=1e-4)
+
+
+def test_an_infinite_input_reaches_only_the_taps_that_read_it():
+    x = torch.ones(2, 2, 5, 5)
+    x[0, 0, 1, 0] = torch.inf
+    convolve = with_gradients(lambda x, weight: F.conv2d(x, weight, groups=2))
+    assert_like_eager(convolve, x, torch.ones(2, 1, 3, 3))
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (F.linear, [(131, 170), (150, 170), (150,)]),
+        (F.conv2d, [(4, 6, 13, 12), (5, 6, 3, 3)]),
+        (F.conv2d, [(4, 7, 13, 12), (5, 7, 1, 1)]),
+    ],
+)
+def test_a_processor_with_bfloat16_instructions_gets_that_dtype(function, shapes, monkeypatch):
+    monkeypatch.setattr(processor, "has_bfloat16", lambda: True)
+    tensors = [torch.randn(shape).bfloat16() for shape in shapes]
+    actual = to("cpu", with_gradients(function)(*to(XLA, tensors)))
+    text = next(reversed(programs._programs.values())).lower().as_text()
+    assert re.search(r"xlaplugin_call_aten.*-> tensor<\w+xbf16>", text)
+    exact = with_gradients(function)(*(tensor.double() for tensor in tensors))
+    eager = with_gradients(function)(*tensors)
+    for ours, theirs, truth in zip(*map(tree_leaves, (actual, eager, exact)), strict=True):
+        # One more rounding, for a bias or a thread's share.
+        allowed = (theirs - truth).abs().max() + 2**-8 * truth.abs().max()
+        assert (ours - truth).abs().max() <= allowed
 
 
 @pytest.mark.parametrize("length", [8, 192], ids=["short", "long"])

@@ -2,6 +2,7 @@ import pytest
 import torch
 from support import XLA, assert_close, every_way
 
+from torch_xlaplugin import library
 from torch_xlaplugin.debug import metrics
 
 pytestmark = every_way
@@ -64,3 +65,49 @@ def test_the_kernels_error_reaches_the_caller():
 def test_an_operator_with_no_cpu_kernel_is_named():
     with pytest.raises(NotImplementedError, match="fallback_test::elsewhere"):
         elsewhere(torch.ones(1, device=XLA))
+
+
+@torch.library.custom_op("lowered_test::scaled", mutates_args=("count",))
+def scaled(x: torch.Tensor, count: torch.Tensor, *, seed: float) -> torch.Tensor:
+    raise AssertionError("It has a lowering")
+
+
+@library.register_lowering(scaled)
+def _(x, count, *, seed):
+    if x.ndim != 1:
+        raise ValueError("scaled takes a vector")
+    return x * seed, count + 1
+
+
+@torch.library.custom_op("lowered_test::square", mutates_args=(), device_types="cuda")
+def square(x: torch.Tensor) -> torch.Tensor:
+    return x * x
+
+
+square.register_autograd(
+    lambda ctx, grad: grad * 2 * ctx.saved_tensors[0],
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+library.register_lowering(torch.ops.lowered_test.square)(lambda x: x * x)
+
+
+def test_a_lowering_does_the_work_with_gradients_and_writes():
+    x, count = torch.tensor([1.0, 2.0], device=XLA, requires_grad=True), torch.zeros(1, device=XLA)
+    square(x).sum().backward()
+    y = scaled(x.detach(), count, seed=3.0)
+    assert (y.tolist(), x.grad.tolist(), count.tolist()) == ([3, 6], [2, 4], [1])
+    assert metrics.executed_fallback_ops() == []
+
+
+def test_a_lowerings_error_reaches_the_caller():
+    with pytest.raises(ValueError, match="scaled takes a vector"):
+        scaled(torch.ones(1, 1, device=XLA), torch.zeros(1, device=XLA), seed=1.0)
+
+
+@pytest.mark.parametrize(
+    ("operator", "message"),
+    [(square, "already has"), (torch.ops.aten.sin.default, "built in"), (abs, "Expected a")],
+)
+def test_what_takes_no_lowering(operator, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        library.register_lowering(operator)

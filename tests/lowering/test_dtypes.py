@@ -84,3 +84,7 @@ def test_swapping_a_storages_bytes_shows_in_its_tensors(dtype):
         return x.view(torch.uint8)
 
     assert_like_eager(swap, torch.arange(6).to(dtype))
+
+
+def test_a_fill_value_may_be_a_cpu_tensor():
+    assert_like_eager(lambda x: x.masked_fill(x > 0, torch.tensor(-7.0)), torch.randn(5))

@@ -49,9 +49,22 @@ def test_an_import_is_a_copy():
     assert_close(tensors, [torch.arange(6.0).double().view(2, 3).t()] * 2)
 
 
+def test_memory_is_shared_with_those_who_only_read_and_no_step_overwrites_it():
+    array = jnp.arange(4096.0)
+    x = dlpack.from_dlpack(array)
+    view = torch.from_dlpack(x.__dlpack__(copy=False))
+    assert view.data_ptr() == array.unsafe_buffer_pointer()
+    views = [view]
+    for _ in range(2):
+        views.append(torch.from_dlpack(x.add_(1).__dlpack__(copy=False)))
+    x.add_(1)
+    xla.sync(wait=True)
+    assert [each[0].item() for each in (array, *views, x)] == [0, 0, 1, 2, 3]
+
+
 def test_what_cannot_be_exported_is_refused():
-    with pytest.raises(BufferError, match="cannot share"):
-        torch.ones(1, device=XLA).__dlpack__(copy=False)
+    with pytest.raises(BufferError, match="can share its memory"):
+        torch.ones(2, device=XLA)[1:].__dlpack__(copy=False)
     with pytest.raises(BufferError, match="require gradient"):
         torch.from_dlpack(torch.ones(1, device=XLA, requires_grad=True))
     with pytest.raises(ValueError, match="to_dlpack takes xla tensors"):

@@ -1,7 +1,8 @@
 """Activation checkpointing with an optimization barrier."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.utils.checkpoint
@@ -9,6 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 from torch_xlaplugin._lowering.arrays import require_xla
 from torch_xlaplugin._lowering.barrier import BARRIER
+
+_Module = TypeVar("_Module", bound=torch.nn.Module)
 
 
 @torch.compiler.disable
@@ -24,6 +27,17 @@ def optimization_barrier_(tensors: Sequence[torch.Tensor]) -> None:
 
 def _on_device(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if getattr(leaf, "is_xla", False)]
+
+
+def apply_backward_optimization_barrier(m: torch.nn.Module) -> None:
+    """Makes backward finish the gradients of `m` before it goes on to earlier layers."""
+
+    def hook(module: torch.nn.Module, of_inputs: Any, of_outputs: Any) -> None:
+        optimization_barrier_(
+            _on_device([of_inputs, [param.grad for param in module.parameters()]])
+        )
+
+    m.register_full_backward_hook(hook)
 
 
 def checkpoint(
@@ -47,3 +61,9 @@ def checkpoint(
         if output.grad_fn and not any(output is tensor for tensor in inputs):
             output.register_hook(before_backward)
     return result
+
+
+def checkpoint_module(module: _Module) -> _Module:
+    """Makes `module` recompute its activations in backward, and returns it."""
+    module.forward = functools.partial(checkpoint, module.forward)
+    return module

@@ -20,12 +20,9 @@ class Accelerator:
     """The xla device on any platform. Lightning's own `XLAAccelerator` accepts only a TPU."""
 
     def setup_device(self, device: torch.device) -> None:
-        # Lightning puts an accelerator that it does not know on the CPU, and says nothing.
         if device.type != "xla":
             raise ValueError(
-                f"Lightning chose the device {device} for XLAAccelerator. In place of "
-                "`accelerator=`, pass `strategy=XLAStrategy()`, or `strategy=FabricXLAStrategy()` "
-                "to Fabric."
+                f"XLAAccelerator runs on the device xla, but its strategy has {device}."
             )
 
     def teardown(self) -> None:
@@ -45,8 +42,7 @@ class Accelerator:
 
     @staticmethod
     def get_parallel_devices(devices: int) -> list[torch.device]:
-        # The XLA strategies only count these. Any other takes one, and `setup_device` refuses it.
-        return [torch.device("cpu")] * devices
+        return [torch.device("xla", 0)] * devices  # Each is the only one of its process.
 
     @staticmethod
     def auto_device_count() -> int:
@@ -67,6 +63,31 @@ def _on_xla(precision: Any, plugins: ModuleType) -> Any:
         return precision
     scaler = None if precision.scaler is None else amp.GradScaler()
     return plugins.MixedPrecision(precision.precision, "xla", scaler)
+
+
+def _teach(connector: Any, ddp: Any, plugins: ModuleType, on_one_device: Any) -> None:
+    """Lightning puts an unknown accelerator on the CPU, and takes its DDP for CUDA's."""
+    choose, find_precision = connector._choose_strategy, connector._check_and_init_precision
+
+    def choose_strategy(self: Any) -> Any:
+        is_one = self._num_nodes_flag == 1 and len(self._parallel_devices) <= 1
+        return (
+            on_one_device()
+            if is_one and isinstance(self.accelerator, Accelerator)
+            else choose(self)
+        )
+
+    def choose_precision(self: Any) -> Any:
+        found = find_precision(self)
+        return _on_xla(found, plugins) if isinstance(self.accelerator, Accelerator) else found
+
+    connector._choose_strategy, connector._check_and_init_precision = (
+        choose_strategy,
+        choose_precision,
+    )
+    name = next(name for name in vars(ddp) if name.endswith("determine_ddp_device_ids"))
+    device_ids = getattr(ddp, name)
+    setattr(ddp, name, lambda self: None if self.root_device.type == "xla" else device_ids(self))
 
 
 def derive(pl: ModuleType, fabric: ModuleType, module: str) -> tuple[type, type, type, type]:
@@ -113,6 +134,14 @@ def derive(pl: ModuleType, fabric: ModuleType, module: str) -> tuple[type, type,
             steps.sync()
             return result
 
+    connector = pl.trainer.connectors.accelerator_connector._AcceleratorConnector
+    _teach(connector, pl.strategies.DDPStrategy, pl.plugins, XLAStrategy)
+    _teach(
+        fabric.connector._Connector,
+        fabric.strategies.DDPStrategy,
+        fabric.plugins,
+        FabricXLAStrategy,
+    )
     for derived in (XLAAccelerator, _OneDevice, XLAStrategy, FabricXLAStrategy):
         derived.__module__, derived.__qualname__ = module, derived.__name__  # For pickle.
     return XLAAccelerator, _OneDevice, XLAStrategy, FabricXLAStrategy

@@ -1,12 +1,10 @@
 """The names of torch_xla 2.9 that this package lacks, each with what to do instead."""
 
 _SHARDING_NAMES = (
-    "HybridMesh ShardingType XLAPatchedLinear annotate_custom_sharding "
-    "apply_backward_optimization_barrier disable_manual_sharding enable_manual_sharding shard_as "
-    "wrap_if_sharded xla_patched_nn_linear_forward"
+    "ShardingType XLAPatchedLinear annotate_custom_sharding shard_as wrap_if_sharded "
+    "xla_patched_nn_linear_forward"
 )
 _USE_MARKS = "Use `Mesh` and `mark_sharding`."
-_USE_FSDP = "Use `SpmdFullyShardedDataParallel`."
 _USE_JAX = "Write it in JAX, and use `call_jax`."
 _USE_PYTHON = "Use Python's standard library."
 
@@ -35,7 +33,7 @@ _GROUPS = (
         "all_gather_bucketized all_reduce_bucketized_gradients reduce_scatter_bucketized",
         "Use the collective without buckets.",
     ),
-    ("core.xla_model", "recv send", "Use `collective_permute`."),
+    ("core.xla_model", "recv send", "Use `collective_permute`, or those of `torch.distributed`."),
     ("core.xla_model", "do_on_ordinals", "Test `runtime.global_ordinal()`."),
     ("core.xla_model", "xla_rendezvous", "Use `rendezvous`."),
     ("core.xla_model", "xla_replication_devices", "Use `runtime.world_size()`."),
@@ -49,15 +47,12 @@ _GROUPS = (
     ),
     ("debug.profiler", "get_tracer_marked_step set_tracer_marked_step", "Use `StepTrace`."),
     ("distributed", "data_parallel", "Use `launch`."),
-    ("distributed", "zero_redundancy_optimizer", _USE_FSDP),
     (
         "distributed.fsdp",
-        "consolidate_sharded_ckpts consolidate_sharded_model_checkpoints "
-        "consolidate_sharded_state_dicts state_dict_utils utils xla_flatten_params_wrapper "
+        "consolidate_sharded_ckpts state_dict_utils xla_flatten_params_wrapper "
         "xla_fully_sharded_data_parallel",
-        _USE_FSDP,
+        "Import the names from `distributed.fsdp`.",
     ),
-    ("distributed.fsdp.wrap", "recursive_wrap", "Pass the policy as `auto_wrap_policy`."),
     ("distributed.parallel_loader", "PerDeviceLoader", "Use `MpDeviceLoader`."),
     (
         "distributed.spmd",
@@ -74,28 +69,20 @@ _GROUPS = (
     ),
     (
         "experimental",
-        "fori_loop pallas_kernels scan scan_layers splash_attention stablehlo_custom_call",
+        "pallas_kernels splash_attention stablehlo_custom_call",
         _USE_JAX,
     ),
-    ("experimental", "assume_pure", "Use `torch.compile`."),
     ("experimental", "callback", "Use `add_step_closure` with `run_async=True`."),
     ("experimental", "dynamo_mark_sharding", _USE_MARKS),
     ("experimental", "dynamo_set_buffer_donor", "What a step overwrites is always donated."),
     ("experimental", "eager", "Import the functions from `experimental`."),
-    ("experimental", "gradient_accumulation", "Accumulate in a Python loop."),
-    ("experimental", "gru", "Use `torch.nn.GRU`."),
     ("experimental", "pjrt_backend", "Import `distributed.xla_backend`."),
     ("experimental", "plugins", "The platforms are CPU, CUDA and TPU."),
     (
         "experimental",
         "mark_pattern_utils quantized unbounded_dynamism_export xla_dynamic_reshape_ops xla_marker "
         "xla_mlir_debuginfo xla_quantized_matmul",
-        "There are no composites, dynamic shapes or quantized operators.",
-    ),
-    (
-        "experimental.distributed_checkpoint",
-        "CheckpointManager",
-        "Use `torch.distributed.checkpoint` with the planners.",
+        "There are no composites. Use `dynamic_shapes` to export, and torchao to quantize.",
     ),
     ("runtime", "get_master_ip", "Read `MASTER_ADDR`."),
     ("runtime", "get_num_cached_compilation_graph", "Use the counter `UncachedCompile`."),

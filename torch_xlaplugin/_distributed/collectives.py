@@ -1,6 +1,7 @@
 """Records collectives as nodes of the step. Each takes and gives xla tensors."""
 
 import functools
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch_xlaplugin._runtime import client, peers, placements, world
 from torch_xlaplugin._runtime.peers import Group
 
 _token: torch.Tensor | None = None
+_recorder: int | None = None  # The thread that last recorded a collective.
 
 
 def size() -> int:
@@ -38,7 +40,8 @@ def own_group(groups: Sequence[Sequence[int]] | None) -> Group:
 
 def start_pending() -> None:
     """Comes before any wait on the host: a peer may be waiting for a collective that is pending."""
-    if _token is not None and _C.needs_cut(_token, False):
+    # A thread that saves a checkpoint would cut the loop's step at a random point.
+    if _token is not None and threading.get_ident() == _recorder and _C.needs_cut(_token, False):
         executor.run_pending()
 
 
@@ -71,7 +74,7 @@ def _record(
     kind: str, tensors: list[torch.Tensor], group: Group, others: Sequence[int] = ()
 ) -> list[torch.Tensor]:
     """With no elements or no peers, nothing has to be sent."""
-    global _token
+    global _token, _recorder
     if _C.is_capturing():
         raise NotImplementedError("A collective is recorded by itself, not inside a region.")
     if len(group) == 1 or not any(tensor.numel() for tensor in tensors):
@@ -89,6 +92,7 @@ def _record(
     _connect(group)
     if _token is None:
         _token = torch.zeros((), dtype=torch.int32, device="cpu").to("xla")
+    _recorder = threading.get_ident()
     filled = [tensor for tensor in tensors if tensor.numel()]
     results = iter(lowering.COLLECTIVE(_token, filled, kind, size(), group, others))
     return [next(results) if tensor.numel() else tensor.clone() for tensor in tensors]
@@ -146,3 +150,13 @@ def broadcast_(tensors: Sequence[torch.Tensor], root: int, group: Group) -> None
         raise ValueError(f"The root of a broadcast is rank {root}, but the group is {list(group)}.")
     if tensors and len(group) > 1:
         _assign(tensors, _record("broadcast", list(tensors), group, [root]))
+
+
+@torch.no_grad()
+def transfer(tensors: Sequence[torch.Tensor], source: int, target: int) -> None:
+    """Both ranks call it, and the target's tensors change."""
+    if source == target:
+        raise ValueError(f"Rank {source} cannot exchange a message with itself.")
+    results = _record("broadcast", list(tensors), tuple(sorted((source, target))), [source])
+    if rank() == target:
+        _assign(tensors, results)

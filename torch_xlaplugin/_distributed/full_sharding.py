@@ -1,7 +1,7 @@
 """Fully sharded data parallelism, as marks on a model."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import torch
@@ -63,7 +63,7 @@ class SpmdFullyShardedDataParallel(nn.Module):
                 "extra_data_axis": extra_data_axis,
             }
             wrap = auto_wrapper_callable or SpmdFullyShardedDataParallel
-            _wrap_children(module, auto_wrap_policy, lambda child: wrap(child, **options))
+            recursive_wrap(module, auto_wrap_policy, wrap, only_wrap_children=True, **options)
         for parameter in module.to("xla").parameters():
             is_marked = marks.marked_spec(parameter) is not None
             if parameter.ndim and not is_marked:
@@ -106,21 +106,34 @@ class SpmdFullyShardedDataParallel(nn.Module):
         return self.module[key]  # type: ignore[index]
 
 
-def _wrap_children(
+def recursive_wrap(
     module: nn.Module,
-    policy: Callable[[nn.Module, bool, int], bool],
-    wrap: Callable[[nn.Module], nn.Module],
-) -> int:
-    """Works from the leaves up, and gives the number of elements that are now inside wrappers."""
-    wrapped = 0
-    for name, child in list(module.named_children()):
-        size = sum(parameter.numel() for parameter in child.parameters())
-        if isinstance(child, SpmdFullyShardedDataParallel):
-            wrapped += size
-        elif policy(child, True, size):
-            inside = _wrap_children(child, policy, wrap)
-            if policy(child, False, size - inside):
-                setattr(module, name, wrap(child))
-                inside = size
-            wrapped += inside
-    return wrapped
+    auto_wrap_policy: Callable[[nn.Module, bool, int], bool],
+    wrapper_cls: Callable[..., nn.Module],
+    ignored_modules: Container[nn.Module] = (),
+    ignored_params: Iterable[nn.Parameter] = (),
+    only_wrap_children: bool = False,
+    **kwargs: Any,
+) -> tuple[nn.Module, int]:
+    """Replaces each part that the policy picks with `wrapper_cls(part, **kwargs)`, leaves first.
+
+    It gives the module or its wrapper, and the number of elements that are now inside wrappers.
+    """
+    ignored = set(ignored_params)
+
+    def visit(part: nn.Module, only_children: bool) -> tuple[nn.Module, int]:
+        size = sum(parameter.numel() for parameter in part.parameters() if parameter not in ignored)
+        if isinstance(part, SpmdFullyShardedDataParallel):
+            return part, size
+        if part in ignored_modules or not (only_children or auto_wrap_policy(part, True, size)):
+            return part, 0
+        inside = 0
+        for name, child in list(part.named_children()):
+            wrapped, count = visit(child, False)
+            setattr(part, name, wrapped)
+            inside += count
+        if only_children or not auto_wrap_policy(part, False, size - inside):
+            return part, inside
+        return wrapper_cls(part, **kwargs), size
+
+    return visit(module, only_wrap_children)

@@ -115,6 +115,30 @@ class Mesh:
             placements.set_order(self._order)
 
 
+class HybridMesh(Mesh):
+    """An axis has its `ici_mesh_shape` size within a host, times its `dcn_mesh_shape` one across.
+
+    With one host, or a TPU pod, the devices are cut in order into so many equal parts.
+    """
+
+    def __init__(
+        self,
+        *,
+        ici_mesh_shape: Sequence[int],
+        dcn_mesh_shape: Sequence[int] | None = None,
+        axis_names: Sequence[str] | None = None,
+    ) -> None:
+        inner = tuple(ici_mesh_shape)
+        outer = (1,) * len(inner) if dcn_mesh_shape is None else tuple(dcn_mesh_shape)
+        if len(inner) != len(outer):
+            raise ValueError(f"The shapes {inner} and {outer} need the same number of axes.")
+        grid = np.arange(math.prod(outer + inner)).reshape(outer + inner)
+        paired = [axis for first in range(len(inner)) for axis in (first, len(inner) + first)]
+        super().__init__(
+            grid.transpose(paired), [a * b for a, b in zip(inner, outer, strict=True)], axis_names
+        )
+
+
 _global_mesh: Mesh | None = None
 
 

@@ -3,12 +3,17 @@
 The files are torch's, so a checkpoint loads on any mesh, and on the CPU with torch's own planner.
 """
 
+import copy
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.distributed.checkpoint import DefaultLoadPlanner, DefaultSavePlanner, metadata, planner
 from torch.distributed.checkpoint.state_dict import _init_optim_state
+from torch.distributed.checkpoint.stateful import Stateful
+from torch.distributed.tensor import DTensor
 
 from torch_xlaplugin._distributed import marks, shards
 from torch_xlaplugin._executor import executor
@@ -81,13 +86,33 @@ class _Loaded(_Chunks):
 
 
 def _standing_in(kind: type[_Chunks], state_dict: dict[str, Any]) -> dict[str, Any]:
-    if not placements.is_spmd():
+    if not (placements.is_spmd() and any(getattr(x, "is_xla", False) for x in state_dict.values())):
         return state_dict
     executor.run_pending()
     return {
         name: kind(value) if getattr(value, "is_xla", False) and value.numel() else value
         for name, value in state_dict.items()
     }
+
+
+def snapshot(state: Any) -> Any:
+    """Of a state dict, for another thread to save while training goes on."""
+    if isinstance(state, Stateful):
+        return snapshot(state.state_dict())
+    if isinstance(state, Mapping):
+        return {key: snapshot(value) for key, value in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(map(snapshot, state))
+    if not isinstance(state, torch.Tensor):
+        return copy.deepcopy(state)
+    if isinstance(state, DTensor):
+        return DTensor(snapshot(state.to_local()), state._spec, requires_grad=False)
+    if not (placements.is_spmd() and state.device.type == "xla" and state.numel()):
+        return state.detach().to("cpu", copy=True)
+    executor.run_pending()
+    saved = _Saved(state)
+    saved.parts = {corner: np.array(part) for corner, part in saved.parts.items()}
+    return saved
 
 
 class SPMDSavePlanner(DefaultSavePlanner):

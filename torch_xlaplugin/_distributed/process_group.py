@@ -47,7 +47,7 @@ def _collective(method: Callable[..., Any]) -> Callable[..., dist.Work]:
         tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
         if tensors and all(tensor.is_cpu for tensor in tensors):
             collectives.start_pending()
-            peers.begun[self._members] += method.__name__ not in ("send", "recv")
+            peers.begun[self._members] += not method.__name__.startswith(("send", "recv"))
             return getattr(self._gloo, method.__name__)(*args, **kwargs)
         with torch.no_grad():
             method(self, *args, **kwargs)
@@ -77,12 +77,14 @@ class ProcessGroupXla(dist.ProcessGroup):
         self._options = options
         self._name = options.group_id
         self._members = tuple(options.global_ranks_in_group or range(options.group_size))
+        if not options.global_ranks_in_group:
+            peers.adopt(options.store, options.group_rank, options.group_size)
         me = world.current()
         if self._members[options.group_rank] != me.rank or max(self._members) >= me.size:
             raise ValueError(
                 f"This process is rank {me.rank} of {me.size} to the xla device, but rank "
                 f"{options.group_rank} of {options.group_size} to torch.distributed. Start the job "
-                "with launch or torchrun, and use init_method='xla://'."
+                "with launch or torchrun, or call init_process_group before the device is used."
             )
         client.device()
 
@@ -93,6 +95,19 @@ class ProcessGroupXla(dist.ProcessGroup):
         backend = dist.ProcessGroupGloo(store, rank, size, self._options.timeout)
         group._register_backend(torch.device("cpu"), kind, backend)
         return group
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("xla"), torch.device("cpu")]
+
+    # What torch asks of a backend when `init_process_group` is given a `device_id`.
+    supports_splitting = supports_coalescing = False
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self if device.type == "xla" else self._gloo._get_backend(device)
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        pass
 
     def getBackendName(self) -> str:  # noqa: N802 (torch's name)
         return "xla"
@@ -225,23 +240,42 @@ class ProcessGroupXla(dist.ProcessGroup):
     reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
     all_to_all_single = alltoall_base
 
-    def _refuse(self) -> None:
-        raise NotImplementedError(
-            "A step cannot send or receive by itself, since its collectives run in order. Use "
-            "xm.collective_permute, a broadcast, or CPU tensors."
-        )
-
     @_collective
     def send(self, tensors: Tensors, rank: int, tag: int) -> None:
-        self._refuse()
+        collectives.transfer(tensors, self._members[self.rank()], self._members[rank])
 
     @_collective
     def recv(self, tensors: Tensors, rank: int, tag: int) -> None:
-        self._refuse()
+        collectives.transfer(tensors, self._members[rank], self._members[self.rank()])
+
+    @_collective
+    def recv_anysource(self, tensors: Tensors, tag: int) -> None:
+        raise NotImplementedError(
+            "A step is compiled for the rank that it receives from. Give `src`."
+        )
 
     def barrier(self, opts: Any = None) -> dist.Work:
         hosts.rendezvous("torch.distributed.barrier", b"", self._members)
         return _done([])
+
+
+def in_order(
+    theirs: Callable[..., list[dist.Work]], p2p_op_list: list[dist.P2POp]
+) -> list[dist.Work]:
+    """`batch_isend_irecv`, by pairs of ranks, and within a pair first from the lower rank."""
+    is_list = isinstance(p2p_op_list, list) and all(
+        isinstance(op, dist.P2POp) for op in p2p_op_list
+    )
+    if not (is_list and any(op.tensor.device.type == "xla" for op in p2p_op_list)):
+        return theirs(p2p_op_list)
+
+    def place(index: int) -> tuple[Any, ...]:
+        op, me = p2p_op_list[index], world.current().rank
+        return sorted([me, op.peer]), me if op.op is dist.isend else op.peer, op.tag
+
+    order = sorted(range(len(p2p_op_list)), key=place)
+    works = dict(zip(order, theirs([p2p_op_list[index] for index in order]), strict=True))
+    return [works[index] for index in sorted(works)]
 
 
 def rendezvous(url: str, **options: Any) -> Iterator[tuple[dist.Store, int, int]]:

@@ -1,5 +1,7 @@
 """Marks that say how tensors are split over a mesh. XLA's partitioner does the rest."""
 
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +11,13 @@ from torch_xlaplugin._distributed import marks, shards
 from torch_xlaplugin._distributed.mesh import (
     Mesh,
     PartitionSpec,
+    get_global_mesh,
 )
 from torch_xlaplugin._distributed.sharded_tensor import XLAShardedTensor
+from torch_xlaplugin._lowering import manual, sharding
 from torch_xlaplugin._lowering.arrays import require_xla
 from torch_xlaplugin._lowering.sharding import Spec
-from torch_xlaplugin._runtime import world
+from torch_xlaplugin._runtime import placements, world
 
 
 def unwrap_sharded_tensor(t: torch.Tensor) -> torch.Tensor:
@@ -65,6 +69,47 @@ def clear_sharding(t: torch.Tensor) -> torch.Tensor:
     tensor = _on_device(t)
     marks.clear(tensor)
     return tensor
+
+
+def _on_shards(
+    operator: Any, t: torch.Tensor, partition_spec: PartitionSpec, mesh: Mesh | None
+) -> Any:
+    if not (mesh := mesh or get_global_mesh()):
+        raise ValueError("Manual sharding needs a mesh. Pass one, or call set_global_mesh.")
+    tensor = _on_device(t).detach()
+    spec, factors = _resolve(mesh, partition_spec, tensor.shape), placements.factors()
+    mesh._activate()
+    tiles = sharding.tiles(spec, factors, tensor.ndim)
+    if operator is manual.TO_SHARD and any(map(int.__mod__, tensor.shape, tiles)):
+        raise ValueError(
+            f"A tensor of shape {list(tensor.shape)} does not divide into {tiles} shards."
+        )
+    return operator(tensor, factors, json.dumps(spec)), tiles
+
+
+@torch.compiler.disable
+def enable_manual_sharding(
+    t: torch.Tensor, partition_spec: PartitionSpec, *, mesh: Mesh | None = None
+) -> XLAShardedTensor:
+    """A tensor that is, on each device, that device's shard of `t`. No gradient passes."""
+    return XLAShardedTensor(_on_shards(manual.TO_SHARD, t, partition_spec, mesh)[0])
+
+
+@torch.compiler.disable
+def disable_manual_sharding(
+    t: torch.Tensor,
+    partition_spec: PartitionSpec,
+    full_shape: Sequence[int],
+    *,
+    mesh: Mesh | None = None,
+) -> XLAShardedTensor:
+    """The whole tensor of which each device has `t` as its shard."""
+    whole, tiles = _on_shards(manual.FROM_SHARDS, t, partition_spec, mesh)
+    if whole.shape != tuple(full_shape):
+        raise ValueError(
+            f"{tiles} shards of shape {list(t.shape)} are not of shape {list(full_shape)}."
+        )
+    return XLAShardedTensor(whole)
 
 
 @dataclass

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from torch_xlaplugin._base import files, scripts
+from torch_xlaplugin._base import files, scripts, settings
 from torch_xlaplugin._dry_run import gpus
 from torch_xlaplugin._dry_run.rehearsal import Rehearsal
 from torch_xlaplugin._runtime import client, world
@@ -26,6 +26,9 @@ def parser() -> argparse.ArgumentParser:
     made.add_argument(
         "--no-compute", action="store_true", help="run no arithmetic: results read as zeros"
     )
+    made.add_argument(
+        "--rank", type=int, metavar="R", help="compile only the programs of this rank"
+    )
     scripts.add_argument(made)
     return made
 
@@ -41,12 +44,12 @@ def _output(name: str) -> Path:
 
 
 @contextlib.contextmanager
-def _rehearsing(gpu: str, computes: bool, output: Path | None) -> Iterator[None]:
+def _rehearsing(gpu: str, computes: bool, output: Path | None, rank: int | None) -> Iterator[None]:
     name, owner = gpus.GPUS[gpu].name, os.getpid()
     values = "The CPU computes the values." if computes else "Results read as zeros."
     print(f"dry_run: compiling for the {name}. Nothing runs on a GPU. {values}", flush=True)
     with tempfile.TemporaryDirectory(prefix="xla-dry-run-") as folder:
-        rehearsal = Rehearsal(gpu, computes, folder)
+        rehearsal = Rehearsal(gpu, computes, folder, rank)
         rehearsal.begin()
         try:
             yield
@@ -75,7 +78,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if not 1 <= options.devices <= client.MAX_CPU_DEVICES:
                 raise ValueError(f"--devices takes a number from 1 to {client.MAX_CPU_DEVICES}.")
             os.environ["CPU_NUM_DEVICES"] = str(options.devices)
+        ranks = max(
+            options.devices or settings.number("CPU_NUM_DEVICES", least=1) or 1,
+            world.current().size,
+        )
+        if options.rank is not None and not 0 <= options.rank < ranks:
+            raise ValueError(f"--rank takes a number from 0 to {ranks - 1}.")
     except (ImportError, ValueError) as error:
         command.error(str(error))
-    rehearsing = _rehearsing(gpu, not options.no_compute, output)
+    rehearsing = _rehearsing(gpu, not options.no_compute, output, options.rank)
     return scripts.run(script, options.script[1:], rehearsing)

@@ -7,9 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from torch_xlaplugin._executor.partitioning import Sharded, Target
+from torch_xlaplugin._lowering.graph import Graph
 from torch_xlaplugin._runtime import placements
 
 _MAX_STEERING_ELEMENTS = 1 << 20
+
+is_in_use = False
 
 
 class _Spread(np.ndarray):
@@ -31,18 +34,8 @@ def steers(target: Target) -> bool:
 class Executable:
     """Gives zeros that take no memory. No check fails."""
 
-    def __init__(self, target: Target, compiled: Any) -> None:
-        self._outputs = [
-            np.broadcast_to(np.zeros((), spec.dtype), spec.shape) for spec in compiled.out_info
-        ]
-        if isinstance(target, Sharded):
-            self._outputs = list(map(self._spread, self._outputs, compiled.output_shardings))
-
-    @staticmethod
-    def _spread(zeros: np.ndarray, on_gpus: Any) -> np.ndarray:
-        spread = zeros.view(_Spread)
-        spread.sharding = placements.sharding_of(placements.spec_of(on_gpus))
-        return spread
+    def __init__(self, outputs: Sequence[np.ndarray]) -> None:
+        self._outputs = outputs
 
     def __call__(self, *arguments: Any) -> Sequence[np.ndarray]:
         return self._outputs
@@ -55,3 +48,27 @@ class Executable:
 
     def memory_analysis(self) -> None:
         return None
+
+
+def zeros(spec: Any) -> np.ndarray:
+    return np.broadcast_to(np.zeros((), spec.dtype), spec.shape)
+
+
+def _spread(array: np.ndarray, on_gpus: Any) -> np.ndarray:
+    spread = array.view(_Spread)
+    spread.sharding = placements.sharding_of(placements.spec_of(on_gpus))
+    return spread
+
+
+def of_compiled(target: Target, compiled: Any) -> Executable:
+    outputs = list(map(zeros, compiled.out_info))
+    is_sharded = isinstance(target, Sharded)
+    return Executable(
+        list(map(_spread, outputs, compiled.output_shardings)) if is_sharded else outputs
+    )
+
+
+def of_graph(graph: Graph) -> Executable:
+    """For a rank of a job, whose programs have no bundle."""
+    status = np.zeros(max(len(graph.checks), 1), bool)
+    return Executable([*(zeros(graph.values[value]) for value in graph.outputs), status])

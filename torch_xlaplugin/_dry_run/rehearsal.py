@@ -15,7 +15,7 @@ from jax.stages import Compiled
 from torch_xlaplugin._base import files
 from torch_xlaplugin._dry_run import gpus, hollow, report
 from torch_xlaplugin._executor import compiler
-from torch_xlaplugin._executor.partitioning import Target
+from torch_xlaplugin._executor.partitioning import Sharded, Target
 from torch_xlaplugin._lowering.call import Scalars
 from torch_xlaplugin._runtime import client, world
 
@@ -38,6 +38,7 @@ class Rehearsal(NamedTuple):
     gpu: str
     computes: bool
     folder: str  # Each process leaves a file here for each of its programs.
+    rank: int | None = None  # The only one that compiles.
 
     def begin(self) -> None:
         os.environ[_VARIABLE] = json.dumps(self)
@@ -46,19 +47,23 @@ class Rehearsal(NamedTuple):
         jax.config.update("jax_platforms", "cpu")
         client.rehearsed = "CUDA"
         compiler.builder = self._build
+        hollow.is_in_use = not self.computes
 
     def _build(self, target: Target, constants: Scalars, packs: Sequence[np.ndarray]) -> Any:
         gpu, graph, me = gpus.GPUS[self.gpu], target.graph, world.current()
+        runs = self.computes or hollow.steers(target)
+        if me.size > 1 and self.rank not in (None, me.rank) and not isinstance(target, Sharded):
+            return compiler.build(target, constants, packs) if runs else hollow.of_graph(graph)
         compiled = compile_for(gpu, target, constants, packs)
-        found = report.describe(compiled, compiler.name_of(graph), me.rank, len(graph.nodes), gpu)
+        found = report.describe(compiled, compiler.name_of(graph), me.rank, graph, gpu)
         heading = f"program {next(_numbers)}" + (f" of rank {me.rank}" if me.size > 1 else "")
         print(report.as_text(found, heading), end="", flush=True)
         name = f"{me.rank:06}-{time.monotonic_ns():020}-{os.getpid()}.json"
         with files.replacing(Path(self.folder, name)) as file:
             file.write(json.dumps(found).encode())
-        if self.computes or hollow.steers(target):
+        if runs:
             return compiler.build(target, constants, packs)
-        return hollow.Executable(target, compiled)
+        return hollow.of_compiled(target, compiled)
 
     def reports(self) -> list[report.Report]:
         """By rank, and then in the order of their compiles."""

@@ -4,6 +4,8 @@ from typing import Any, TypedDict
 
 from torch_xlaplugin._dry_run import launches
 from torch_xlaplugin._dry_run.gpus import Gpu
+from torch_xlaplugin._lowering import collectives
+from torch_xlaplugin._lowering.graph import Graph
 from torch_xlaplugin._runtime import startup
 
 
@@ -19,12 +21,13 @@ class Report(TypedDict):
     argument_bytes: int
     output_bytes: int
     temporary_bytes: int
+    sent_bytes: int
     gpu_bytes: int
     fits: bool
     hlo: str
 
 
-def describe(compiled: Any, name: str, rank: int, operators: int, gpu: Gpu) -> Report:
+def describe(compiled: Any, name: str, rank: int, graph: Graph, gpu: Gpu) -> Report:
     hlo, memory = compiled.as_text(), compiled.memory_analysis()
     launched = launches.count(hlo)
     outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
@@ -33,7 +36,7 @@ def describe(compiled: Any, name: str, rank: int, operators: int, gpu: Gpu) -> R
         name=name,
         rank=rank,
         gpu=gpu.name,
-        operators=operators,
+        operators=len(graph.nodes),
         kernels=launched.kernels,
         scalar_kernels=launched.scalar_kernels,
         copies=launched.copies,
@@ -41,6 +44,7 @@ def describe(compiled: Any, name: str, rank: int, operators: int, gpu: Gpu) -> R
         argument_bytes=memory.argument_size_in_bytes,
         output_bytes=outputs,
         temporary_bytes=memory.temp_size_in_bytes,
+        sent_bytes=sum(map(collectives.bytes_sent, graph.collectives)),
         gpu_bytes=gpu.memory_mib << 20,
         fits=needed <= startup.MEMORY_FRACTION * (gpu.memory_mib << 20),
         hlo=hlo,
@@ -67,4 +71,4 @@ def as_text(report: Report, heading: str) -> str:
         f"  library calls  {calls or 'none'}\n"
         f"  memory         {' + '.join(f'{_megabytes(n)} {part}' for part, n in parts.items())}\n"
         f"                 {verdict}: {needed / available:.1%} of {_megabytes(available)}\n"
-    )
+    ) + (f"  sends          {_megabytes(sent)}\n" if (sent := report["sent_bytes"]) else "")

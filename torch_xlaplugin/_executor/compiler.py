@@ -18,18 +18,17 @@ import jax
 import jax.numpy as jnp
 import jaxlib
 import numpy as np
-from jax import lax
 from jax.experimental import serialize_executable
 from jax.stages import Compiled, Lowered
 
-from torch_xlaplugin._base import settings, statistics, threads
+from torch_xlaplugin._base import processor, settings, statistics, threads
 from torch_xlaplugin._base.console import complain
 from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._executor import disk_cache, signals
 from torch_xlaplugin._executor.partitioning import Target
+from torch_xlaplugin._lowering import native
 from torch_xlaplugin._lowering.call import Scalars
 from torch_xlaplugin._lowering.graph import Graph
-from torch_xlaplugin._lowering.native import lowering_for
 from torch_xlaplugin._runtime import client
 
 # Left on, XLA skips roundings to half precision that eager makes, and GradScaler looks for.
@@ -70,14 +69,14 @@ def lower(
     def step(*arguments: jax.Array) -> tuple[jax.Array, ...]:
         scalars = list(constants)
         for indices, pack in zip(packs, arguments[len(graph.inputs) :], strict=True):
-            for position, index in enumerate(indices):
-                scalars[index] = lax.index_in_dim(pack, position, keepdims=False)
+            for index, scalar in zip(indices, native.split(pack, [()] * len(pack)), strict=True):
+                scalars[index] = scalar
         outputs, failures = graph.emit(arguments, scalars, numbered=True, guarded=guarded)
         return *outputs, jnp.stack(failures or [False])
 
     step.__name__ = name_of(graph)
     specs = [jax.ShapeDtypeStruct((len(pack),), graph.scalars[pack[0]]) for pack in packs]
-    with jax.enable_x64(True), lowering_for(target.devices[0]):
+    with jax.enable_x64(True), native.lowering_for(target.devices[0]):
         return target.lower(step, specs)
 
 
@@ -95,7 +94,6 @@ def options(target: Target) -> dict[str, Any]:
 def _environment() -> str:
     """All that an executable depends on, besides its program and options."""
     device = client.device()
-    features = re.search(r"^(flags|Features).*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     versions = (
         _CACHE_FORMAT,
         sys.version,
@@ -107,7 +105,7 @@ def _environment() -> str:
         device.client.platform_version,
         device.device_kind,
         device.id,
-        features and features[0],
+        processor.features(),
     )
     flags = os.environ.get("XLA_FLAGS"), os.environ.get("LIBTPU_INIT_ARGS")
     return repr((versions, machine, threads.count(), flags))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from torch_xlaplugin._base import settings
 from torch_xlaplugin._base.extension import _C
+from torch_xlaplugin._lowering import aten_calls
 from torch_xlaplugin._runtime import client, placements, world
 
 _WAYS = ("compile", "auto", "interpret")  # In the order of `Execution` in csrc/aten/at_once.h.
@@ -35,6 +36,7 @@ def settle() -> None:
     wanted = _asked or _checked(settings.text("XLA_EXECUTION") or default, "XLA_EXECUTION")
     is_alone = world.current().size == 1 and not placements.is_spmd()
     current = wanted if is_alone and client.platform() == "CPU" else "compile"
+    aten_calls.is_available = client.platform() == "CPU"
     _C.set_execution(_WAYS.index(current))
 
 

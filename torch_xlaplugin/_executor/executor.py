@@ -28,9 +28,10 @@ from torch_xlaplugin._executor import (
     shortage,
     signals,
 )
+from torch_xlaplugin._executor.bundles import Bundle
 from torch_xlaplugin._executor.flight import Flight, Run
 from torch_xlaplugin._lowering.graph import Graph
-from torch_xlaplugin._runtime import client, errors, transfers
+from torch_xlaplugin._runtime import client, errors, placements, transfers
 
 # Enough for recording to overlap running. Each further run in flight would only hold memory.
 _MAX_IN_FLIGHT = 2
@@ -111,25 +112,33 @@ def _start(launch: _C.Launch) -> None:
     _flight.wait(leaving=_MAX_IN_FLIGHT - 1)
     if launch.donates and _flight.may_spoil(launch):
         _flight.wait()
-    with jax.enable_x64(True), _as_refusal:
-        inputs = launch.inputs()
-        request = partitioning.request(launch, inputs)
+    inputs = request = None
+    if placements.is_sharded():
+        with jax.enable_x64(True), _as_refusal:
+            request = partitioning.request(launch, inputs := launch.inputs())
     bits = launch.scalars
     program, executable = programs.find(launch, bits, request)
-    graph = program.graph
+    graph, bundling = program.graph, program.target.bundling
     with jax.enable_x64(True), _as_refusal:
         shortage.check(program.footprint)
-        spared = rescue.spared(graph, launch, inputs)
-        inputs = program.target.arguments(launch, inputs)
+        spared = {}
+        if not (arguments := bundling and launch.bundled_inputs(bundling.inputs)):
+            inputs = launch.inputs() if inputs is None else inputs
+            spared = rescue.spared(graph, launch, inputs)
+            arguments = program.target.arguments(launch, inputs)
         program.target.announce(executable)
         started = events.now()
-        outputs = executable(*inputs, *program.pack(bits))
+        outputs = program.target.start(executable, [*arguments, *program.pack(bits)])
         undos = _undos.pop(launch, [])
         if spared:
-            outputs = [spared.get(index, output) for index, output in enumerate(outputs)]
+            outputs = bundling.taken_apart(outputs) if bundling else outputs
+            launch.resolve([spared.get(index, output) for index, output in enumerate(outputs)])
             _flight.report(next(iter(launch.input_errors().values())), undos)
             undos = []
-        launch.resolve(outputs)
+        elif bundling:
+            launch.resolve(outputs[1:], Bundle(outputs[0], bundling.shapes), bundling.outputs)
+        else:
+            launch.resolve(outputs)
         _launches.popleft()
         run = Run(launch, program, outputs[-1], started, _eager_debugging, undos, set(spared))
         _flight.add(run)

@@ -15,8 +15,9 @@ from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._executor import signals
 from torch_xlaplugin._executor.programs import Event, Program
 from torch_xlaplugin._executor.rescue import Undo
+from torch_xlaplugin._lowering import aten_calls
 from torch_xlaplugin._lowering.checks import Check
-from torch_xlaplugin._runtime import errors
+from torch_xlaplugin._runtime import errors, peers
 
 
 class Run(NamedTuple):
@@ -31,7 +32,11 @@ class Run(NamedTuple):
 
 def _failed_check(operator: str, check: Check, site: int, eager: bool) -> Exception:
     advice = "\nThe step ran asynchronously. Set XLA_USE_EAGER_DEBUG_MODE=1 to raise at the call."
-    where = f"{operator} {check.message}, recorded at {call_sites.decode(site).line}."
+    # A loop's check names the operator inside it.
+    subject = "" if check.message.startswith("aten::") else f"{operator} "
+    where = f"{subject}{check.message}, recorded at {call_sites.decode(site).line}."
+    if check.message == aten_calls.FAILED:
+        where += f" {_C.kernel_error(operator)}"
     return check.error(where if eager else where + advice)
 
 
@@ -74,7 +79,7 @@ class Flight:
         target = self._started - leaving
         if self._finished < target:
             begun = events.now()
-            with self._changed:
+            with peers.waiting_for_runs(leaving), self._changed:
                 signals.wait(lambda s: self._changed.wait_for(lambda: self._finished >= target, s))
             if events.listeners:
                 events.emit(events.Kind.WAIT, begun)
@@ -118,7 +123,8 @@ class Flight:
                 run.status.block_until_ready()
             status = np.asarray(run.status)
         except Exception as error:
-            failure = errors.translated(error)
+            is_own_message = graph.collectives and not launch.input_errors()
+            failure = errors.translated(peers.explained(error) if is_own_message else error)
         # The device takes runs in order, so this one began no earlier than the last one ended.
         end = events.now()
         begun, self._last_end_ns = max(run.started_ns, self._last_end_ns), end

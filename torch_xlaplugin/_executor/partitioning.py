@@ -14,11 +14,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceShardin
 from jax.stages import Compiled, Lowered, Wrapped
 
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._lowering import arithmetic_guards, collectives, partitioner, sharding
+from torch_xlaplugin._executor import bundles
+from torch_xlaplugin._lowering import arithmetic_guards, collectives, native, partitioner, sharding
 from torch_xlaplugin._lowering.graph import Graph
-from torch_xlaplugin._lowering.native import portable
 from torch_xlaplugin._lowering.sharding import Spec
 from torch_xlaplugin._runtime import client, peers, placements, world
+from torch_xlaplugin._runtime.messages import Message
 
 # Each would have a process wait for others that are compiling or running something else.
 RANKS_OPTIONS: dict[str, Any] = {
@@ -48,10 +49,8 @@ class Request(NamedTuple):
     marks: tuple[int, ...]
 
 
-def request(launch: _C.Launch, inputs: list[Any]) -> Request | None:
+def request(launch: _C.Launch, inputs: list[Any]) -> Request:
     """Also brings `inputs` to the present mesh."""
-    if not placements.is_sharded():
-        return None
     specs: list[Spec] = [()] * len(inputs)
     for index, value in enumerate(inputs):
         if hasattr(value, "sharding"):
@@ -71,6 +70,7 @@ class Target:
     """Where a program runs. Unless a subclass says otherwise, on this process's device alone."""
 
     options: Mapping[str, Any] = {}
+    bundling: bundles.Bundling | None = None
 
     def __init__(self, graph: Graph, devices: Sequence[Any]) -> None:
         self.graph = graph
@@ -90,15 +90,16 @@ class Target:
     def _jit(self, step: Step) -> Wrapped:
         # JAX pairs donated inputs with outputs of their shape in order, as the cut lists them.
         return jax.jit(
-            step,
-            donate_argnums=self.graph.donated,
+            self.bundling.wrap(step) if self.bundling else step,
+            donate_argnums=(self.bundling or self.graph).donated,
             in_shardings=self._sharding,
             out_shardings=self._sharding,
             keep_unused=True,
         )
 
     def lower(self, step: Step, packs: Sequence[jax.ShapeDtypeStruct]) -> Lowered:
-        return arithmetic_guards.lower(self._jit(step), [*self.graph.inputs, *packs])
+        inputs = self.bundling.specs if self.bundling else self.graph.inputs
+        return arithmetic_guards.lower(self._jit(step), [*inputs, *packs])
 
     def _relabelled(self, array: jax.Array) -> jax.Array:
         return array.addressable_data(0)
@@ -110,7 +111,8 @@ class Target:
                 if isinstance(value, jax.Array) and value.sharding != self._sharding:
                     inputs[index] = self._relabelled(value)
                     launch.replace_input(index, inputs[index])
-        return self._filled(inputs)
+        inputs = self._filled(inputs)
+        return self.bundling.arguments(inputs, self.devices[0]) if self.bundling else inputs
 
     def _filled(self, inputs: list[Any]) -> list[Any]:
         return [
@@ -121,6 +123,9 @@ class Target:
     def announce(self, executable: Compiled) -> None:
         """Comes just before each run."""
 
+    def start(self, executable: Compiled, arguments: list[Any]) -> Any:
+        return executable(*arguments)
+
 
 class Ranks(Target):
     """It runs there too, but its collectives meet those in the other ranks' programs."""
@@ -129,7 +134,7 @@ class Ranks(Target):
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph, client.rank_devices())
-        self._groups = [collectives.members_of(node) for node in graph.collectives]
+        self._messages = [Message(*collectives.described(node)) for node in graph.collectives]
 
     def _place(self, devices: Sequence[Any]) -> None:
         self.devices = list(devices)
@@ -152,7 +157,15 @@ class Ranks(Target):
         return super().arguments(launch, inputs)
 
     def announce(self, executable: Compiled) -> None:
-        peers.begun.update(self._groups)
+        peers.begin(self._messages)
+
+    def start(self, executable: Compiled, arguments: list[Any]) -> Any:
+        """The CPU platform runs such a program within the call."""
+        try:
+            with peers.waiting_for_runs(0):
+                return executable(*arguments)
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            raise peers.explained(error)  # noqa: B904 (it may be the same)
 
 
 class Sharded(Target):
@@ -220,7 +233,17 @@ class Sharded(Target):
             jax.ShapeDtypeStruct(placements.padded(a.shape, spec), a.dtype)
             for a, spec in zip(logical, specs, strict=True)
         )
-        with portable():
+        marked = [
+            (n.call.results[0], sharding.spec_of(n))
+            for n in graph.nodes
+            if n.call.name == sharding.CONSTRAIN.name()
+        ]
+        batches = {
+            x.shape[0]: spec[0]
+            for x, spec in (*zip(logical, specs, strict=True), *marked)
+            if spec and spec[0]
+        }
+        with native.sharded(factors, batches):
             return partitioner.lower(jitted, stored, factors)
 
     def arguments(self, launch: _C.Launch, inputs: list[Any]) -> list[Any]:
@@ -246,4 +269,8 @@ class Sharded(Target):
 def choose(graph: Graph, request: Request | None) -> Target:
     if request:
         return Sharded(graph, request)
-    return Ranks(graph) if graph.collectives else Target(graph, [client.device()])
+    if graph.collectives:
+        return Ranks(graph)
+    target = Target(graph, [client.device()])
+    target.bundling = bundles.choose(graph) if world.current().size == 1 else None
+    return target

@@ -83,7 +83,7 @@ class Arguments:
             self.weights.append(Weight([], kind, spec))
         self.weights[index].names.append(name)
 
-    def for_graph(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+    def for_graph(self, tensors: Sequence[Any]) -> list[Any]:
         return [
             tensors[self._sources[node]] if node in self._sources else node.meta.get("val")
             for node in self._nodes

@@ -10,13 +10,14 @@ from jax import Array
 
 from torch_xlaplugin._export import trees
 from torch_xlaplugin._export.arguments import spec_of
-from torch_xlaplugin._export.functions import draw_seed
 from torch_xlaplugin._lowering import checks
 from torch_xlaplugin._lowering.arrays import to_device, to_host
 from torch_xlaplugin._lowering.kernels import Kernel
+from torch_xlaplugin._lowering.subgraphs import draw_seed
 from torch_xlaplugin_loader._model import ERRORS
 from torch_xlaplugin_loader._program import Program
 
+_MAX_SHAPES = 256
 _ERRORS = ERRORS | {"LinAlgError": torch.linalg.LinAlgError}
 
 
@@ -29,23 +30,24 @@ def _emit(program: Program, arrays: list[Array]) -> list[Array]:
     return results[: len(program.outputs) + len(program.updates)]
 
 
+def _kernel(program: Program, shapes: tuple[tuple[int, ...], ...]) -> Kernel:
+    program = program.at(shapes)
+    identity = program.bytecode + repr(program.checks).encode()
+    results = program.results[: len(program.outputs) + len(program.updates)]
+    return Kernel(identity, functools.partial(_emit, program), results)
+
+
 class Runner:
     """Holds a program's weights: on the host until the first call, and then on the device."""
 
     def __init__(self, program: Program, weights: Sequence[np.ndarray]) -> None:
         self.program = program
         self._weights: list[Any] = list(weights)
+        self._kernels = functools.lru_cache(_MAX_SHAPES)(functools.partial(_kernel, program))
 
     def weight(self, index: int) -> np.ndarray:
         value = self._weights[index]
         return to_host(value) if isinstance(value, torch.Tensor) else value
-
-    @functools.cached_property
-    def _kernel(self) -> Kernel:
-        program = self.program
-        identity = program.bytecode + repr(program.checks).encode()
-        results = program.results[: len(program.outputs) + len(program.updates)]
-        return Kernel(identity, functools.partial(_emit, program), results)
 
     @torch.no_grad()
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
@@ -54,7 +56,8 @@ class Runner:
         inputs = program.bind(args, kwargs, spec_of, trees.unpack)
         weights[:] = (x if torch.is_tensor(x) else to_device(x) for x in weights)
         seed = [draw_seed()] if program.random else []
-        results = self._kernel([*weights, *(x.to("xla") for x in inputs), *seed])
+        kernel = self._kernels(tuple(tuple(x.shape) for x in inputs))
+        results = kernel([*weights, *(x.to("xla") for x in inputs), *seed])
         for index, value in zip(program.updates, results[len(program.outputs) :], strict=True):
             if index < len(weights):
                 weights[index] = value

@@ -28,8 +28,3 @@ class Function:
     def emit(self, arrays: Sequence[Array], seed: Any) -> tuple[list[Array], list[Array]]:
         """The results, and a flag for each check. Only a `random` function uses `seed`."""
         return self._call.emit([arrays[index] for index in self._call.reads], [seed] * self.random)
-
-
-def draw_seed() -> torch.Tensor:
-    """From the device's generator."""
-    return torch.randint(2**63 - 1, (), device="xla")

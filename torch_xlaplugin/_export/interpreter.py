@@ -4,15 +4,20 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import torch
 from torch import fx
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from torch_xlaplugin._export import control_flow
 from torch_xlaplugin._export.arguments import share_memory
+from torch_xlaplugin._lowering import control_flow
 from torch_xlaplugin._lowering.specs import Layout, NotLowerable
 
+_CONTROL_FLOW: dict[Any, Any] = {
+    torch.ops.higher_order.cond: control_flow.cond,
+    torch.ops.higher_order.while_loop: control_flow.while_loop,
+}
 _XLA = torch.device("xla", 0)
 
 
@@ -25,12 +30,18 @@ def _reason(error: Exception) -> str:
         return "it needs a tensor's values on the host, for a shape or a Python number"
     if isinstance(error, NotLowerable) or "has no lowering" in str(error):
         return "with these arguments it runs only as a CPU fallback"
+    if isinstance(error, jax.errors.InconclusiveDimensionOperation):
+        return "it takes only fixed shapes"
     return f"{error.__cause__ or error}".rstrip(".")
 
 
 def _place(node: fx.Node) -> str:
     frames = re.findall(r'File "(.*)", line (\d+)', node.stack_trace or "")
     return " at {}:{}".format(*frames[-1]) if frames else ""
+
+
+def unexportable(node: fx.Node, error: Exception) -> str:
+    return f"{node.target}{_place(node)} cannot be exported to StableHLO: {_reason(error)}."
 
 
 def _with_traced_strides(result: Any, traced: Any, operands: Sequence[Any]) -> Any:
@@ -64,7 +75,7 @@ class _OnDevice(fx.Interpreter):
         if isinstance(target, OpOverload):
             options = {a.name for a in target._schema.arguments if a.kwarg_only}
             kwargs |= {n: v for n, v in (("device", _XLA), ("pin_memory", False)) if n in options}
-        return control_flow.OPERATORS.get(target, target)(*args, **kwargs)
+        return _CONTROL_FLOW.get(target, target)(*args, **kwargs)
 
     def run_node(self, node: fx.Node) -> Any:
         try:
@@ -72,9 +83,7 @@ class _OnDevice(fx.Interpreter):
         except UnexportableError:
             raise
         except Exception as error:
-            raise UnexportableError(
-                f"{node.target}{_place(node)} cannot be exported to StableHLO: {_reason(error)}."
-            ) from error
+            raise UnexportableError(unexportable(node, error)) from error
         if not isinstance(node.target, OpOverload):
             return result
         operands = [self.env[source] for source in node.all_input_nodes]

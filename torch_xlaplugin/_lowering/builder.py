@@ -183,7 +183,12 @@ def _body(op: OpOverload, arguments: Arguments) -> tuple[Body, list[Returned] | 
 def build(op: OpOverload, arguments: Arguments) -> Call:
     """Raises `NotLowerable`, or `Objection` for arguments that eager is likely to refuse."""
     _check_dtypes(arguments)
-    body, layouts = _body(op, arguments)
+    return call_of(op, arguments, *_body(op, arguments))
+
+
+def call_of(
+    op: OpOverload, arguments: Arguments, body: Body, layouts: list[Returned] | None
+) -> Call:
     precision = handwritten.current_precision() if uses_precision(op) else None
     modes = torch.get_default_dtype(), precision, torch.are_deterministic_algorithms_enabled()
     key = op, repr(arguments), repr(layouts), modes

@@ -53,4 +53,5 @@ def checked_index(
     index = index if index.dtype.itemsize >= 4 else index.astype(jnp.int32)
     require((index >= low) & (index < size), error, f"got an index outside [{low}, {size})")
     index = jnp.where(index < 0, index + size, index) if wrap else index
-    return jnp.clip(index, 0, max(size - 1, 0)).astype(jnp.int32 if size < 2**31 else jnp.int64)
+    is_small = isinstance(size, int) and size < 2**31
+    return jnp.clip(index, 0, size and size - 1).astype(jnp.int32 if is_small else jnp.int64)

@@ -6,8 +6,10 @@ with the wrong one. A token prevents that. It is always 0, which XLA cannot know
 depends on it as it depends on the last result. Payloads are flat, which fixes their layout.
 """
 
+import collections
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -121,10 +123,33 @@ def _apply(group: _Group, kind: str, peers: Sequence[int], tensors: list[Array])
     return [bitcast(r, dtype).reshape(shape) for r, shape in zip(results, shapes, strict=True)]
 
 
-def members_of(node: Node) -> tuple[int, ...]:
-    """Of a node of the operator."""
+def described(node: Node) -> tuple[tuple[int, ...], str]:
+    """The members of a node of the operator, and what they all have to agree on."""
     assert isinstance(node.call, Call)
-    return tuple(node.call.arguments[-2])
+    _, tensors, kind, _, members, peers = node.call.arguments
+    sizes: collections.Counter[str] = collections.Counter()
+    for tensor in tensors:
+        sizes[str(tensor.dtype).removeprefix("torch.")] += math.prod(tensor.shape)
+    what = " and ".join(f"{sizes[dtype]:,} {dtype}" for dtype in sorted(sizes))
+    if kind == "broadcast":
+        return tuple(members), f"{what} from rank {peers[0]}"
+    pairs = sorted(zip(peers[::2], peers[1::2], strict=True))
+    return tuple(
+        members
+    ), f"{kind.replace(':', ' by ')} of {what}{f' along {pairs}' if pairs else ''}"
+
+
+def bytes_sent(node: Node) -> int:
+    """By one member, if the messages go round a ring."""
+    assert isinstance(node.call, Call)
+    _, tensors, kind, _, members, _ = node.call.arguments
+    size, others = sum(math.prod(x.shape) * x.dtype.itemsize for x in tensors), len(members) - 1
+    shares = {"all_gather": len(members), "reduce_scatter": 1, "all_to_all": 1}
+    return (
+        size
+        if kind == "permute"
+        else size * shares.get(kind.partition(":")[0], 2) * others // len(members)
+    )
 
 
 @lowers(COLLECTIVE, probe=False)

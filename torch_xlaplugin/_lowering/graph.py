@@ -1,40 +1,22 @@
-"""A cut graph, decoded from its key, and the walk that lowers it."""
+"""A cut graph, decoded from its key."""
 
-import contextlib
 import copy
 import functools
 import hashlib
-import re
 from collections.abc import Sequence
 from itertools import islice
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._lowering import chains, native, recomputation, storage
-from torch_xlaplugin._lowering.arithmetic_guards import settled
+from torch_xlaplugin._lowering import storage
 from torch_xlaplugin._lowering.call import Call, Scalars
 from torch_xlaplugin._lowering.checks import Check
 from torch_xlaplugin._lowering.collectives import COLLECTIVE
+from torch_xlaplugin._lowering.emission import Walk
 from torch_xlaplugin._lowering.nodes import Node
 from torch_xlaplugin._lowering.spoilage import Spoilage
-
-# These end in a library's kernel, or start with one, and nothing is rewritten across that.
-_GIVE_PRODUCTS = re.compile(r"aten::(b?mm|convolution(_backward)?|_scaled_dot_product_.*)")
-_TAKE_FACTORS = re.compile(rf"{_GIVE_PRODUCTS.pattern}|aten::(addmm|baddbmm)")
-
-
-def _is_large_sum(call: Call) -> bool:
-    """Its operand is stored before it is summed, and a guard would store it a second time."""
-    if call.name != "aten::sum" or not (call.operands and call.results):
-        return False
-    return call.operands[0].size > max(native.MAX_SMALL_SUM, 32 * call.results[0].size)
-
-
-_choose = jax.jit(jax.lax.select)
 
 
 class Graph:
@@ -63,7 +45,7 @@ class Graph:
             self.scalars += call.scalars
             results = range(len(self.values), len(self.values) + len(call.results))
             self.values += call.results
-            self.nodes.append(Node(call, operands, results, slice(first, len(self.scalars))))
+            self.nodes.append(Node(index, call, operands, results, slice(first, len(self.scalars))))
             self.seeds += [len(self.scalars) - 1] if call.random else []
             self.varying += [first + position for position in call.varying]
             self.checks += [(index, check) for check in call.checks]
@@ -115,45 +97,5 @@ class Graph:
         With `numbered`, each operation's name holds the index of its node. Lines and scopes stay
         out of programs: they differ between launches, and a capture looks them up by that index.
         """
-        values: list[Array] = []
-        failures: list[Array] = []
-        # Values that are the bare result of arithmetic. Their readers get them settled.
-        unsettled: set[int] = set()
-        settle = functools.cache(lambda value: settled(values[value]))
-        to_store = chains.ends(self.nodes, _TAKE_FACTORS) if guarded else set()
-        barriers = recomputation.barriers(self.nodes, _TAKE_FACTORS) if guarded else {}
-
-        def look_up(references: list[int]) -> list[Array]:
-            return [values[v] if v >= 0 else inputs[~v] for v in references]
-
-        @functools.cache
-        def any_failed(after: int) -> Array:
-            last = self.spoilage.checking[after - 1]
-            pairs = zip(self.checks, failures, strict=False)
-            return jnp.stack([f for (n, _), f in pairs if n <= last]).any()
-
-        for index, node in enumerate(self.nodes):
-            call, operands = node.call, look_up(node.operands)
-            if held := barriers.get(index):
-                passed = dict(zip(held, native.barrier(look_up(held)), strict=True))
-                operands = [passed.get(v, x) for v, x in zip(node.operands, operands, strict=True)]
-                values[held[-1]] = passed[held[-1]]  # A barrier does not wait for what is unused.
-            if isinstance(call, storage.Restore):
-                chooses = self.spoilage.is_worthwhile(node.operands[0], call)
-                values += [_choose(any_failed(call.after), *operands)] if chooses else operands[1:]
-                continue
-            with jax.named_scope(f"node{index}") if numbered else contextlib.nullcontext():
-                if isinstance(call, Call):
-                    computes = not _GIVE_PRODUCTS.fullmatch(call.name)
-                    if not (_TAKE_FACTORS.fullmatch(call.name) or _is_large_sum(call)):
-                        pairs = zip(node.operands, operands, strict=True)
-                        operands = [settle(v) if v in unsettled else x for v, x in pairs]
-                else:
-                    computes = any(v in unsettled for v in node.operands)
-                results, failed = call.emit(operands, scalars[node.scalars])
-            if computes and guarded:
-                unsettled |= set(node.results)
-            pairs = zip(node.results, results, strict=True)
-            values += [chains.stored(x) if v in to_store else x for v, x in pairs]
-            failures += failed
-        return look_up(self.outputs), failures
+        walk = Walk(self.spoilage, numbered, guarded)
+        return walk.emit(self.nodes, self.outputs, {~i: x for i, x in enumerate(inputs)}, scalars)

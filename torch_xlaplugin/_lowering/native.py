@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -16,23 +16,28 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from torch._ops import OpOverload
 
+from torch_xlaplugin._base import processor
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._lowering.specs import cast, widened
+from torch_xlaplugin._lowering import sharding
+from torch_xlaplugin._lowering.specs import TORCH_DTYPES, cast, widened
 
 _TARGET = "xlaplugin_call_aten"
 _SMALL_PRODUCT = "xlaplugin_small_product"
 _BARRIER = "xlaplugin_barrier"
-_NONE, _TENSOR, _INT, _FLOAT, _BOOL, _INTS, _BOOLS = range(7)
+_REGROUP = "xlaplugin_regroup"
+_NONE, _TENSOR, _INT, _FLOAT, _BOOL, _LIST, _TEXT, _DEVICE = range(8)
 
+_MIN_PIECES = 4
 MAX_SMALL_SUM = 1 << 14
 MIN_ELEMENTS_FOR_A_THREAD = 1 << 16
 
 ALL_GPUS = range(1000)
 
 _portable = ContextVar("portable", default=False)
+_mesh: ContextVar[Any] = ContextVar("mesh", default=None)
 _capability: ContextVar[int] = ContextVar("capability", default=0)
 
-for _name in _TARGET, _SMALL_PRODUCT, _BARRIER:
+for _name in _TARGET, _SMALL_PRODUCT, _BARRIER, _REGROUP:
     _handler = jax.ffi.pycapsule(getattr(ctypes.CDLL(_C.__file__), _name))
     jax.ffi.register_ffi_target(_name, _handler, platform="cpu")
 
@@ -45,6 +50,19 @@ def portable() -> Iterator[None]:
         yield
     finally:
         _portable.reset(token)
+
+
+@contextmanager
+def sharded(factors: Sequence[int], batches: Mapping[int, Sequence[int]]) -> Iterator[None]:
+    """XLA cannot partition a library's kernel, so only those of `heads` are kept in this block.
+
+    `batches` has, by its size, the factors that a batch is likely to be split over.
+    """
+    token = _mesh.set((factors, batches))
+    try:
+        yield
+    finally:
+        _mesh.reset(token)
 
 
 @contextmanager
@@ -63,13 +81,44 @@ _choice.multiple_results = True
 _choice.def_abstract_eval(lambda *_, results, **__: results)
 
 
-def _lower_choice(context: Any, *operands: Any, forms: Any, gpus: range, results: Any) -> Any:
+def _by_batch_and_head(form: Any, context: Any, batch: int, heads: int) -> Any:
+    """Every split gives the same values. One that is not the operands' own costs messages."""
+    factors, batches = _mesh.get()
+    sizes, preferred = [batch, heads], batches.get(batch, ())
+    axes: tuple[list[int], list[int]] = [], []
+    for factor in dict.fromkeys([*preferred, *range(len(factors))]):
+        dims = (
+            dim
+            for dim in ((0, 1) if factor in preferred else (1, 0))
+            if sizes[dim] % factors[factor] == 0
+        )
+        if (dim := next(dims, None)) is not None:
+            sizes[dim] //= factors[factor]
+            axes[dim].append(factor)
+
+    def spec(x: Any) -> Any:
+        return sharding.partition_spec(
+            tuple(tuple(own) * (n > 1) for own, n in zip(axes, x.shape, strict=False))
+        )
+
+    return sharding.on_each_device(
+        form, factors, tuple(map(spec, context.avals_in)), list(map(spec, context.avals_out))
+    )
+
+
+def _lower_choice(
+    context: Any, *operands: Any, forms: Any, gpus: range, heads: Any, results: Any
+) -> Any:
     platforms = context.platforms or context.module_context.platforms
     table = dict(forms)
     if _capability.get() not in gpus:
         table.pop("cuda", None)
     specific = len(platforms) == 1 and platforms[0] in table and not _portable.get()
-    return mlir.lower_fun(table[platforms[0] if specific else None])(context, *operands)
+    form = table[platforms[0] if specific else None]
+    is_manual = getattr(context.module_context.axis_context, "manual_axes", None)
+    if specific and _mesh.get() and not is_manual:
+        form = _by_batch_and_head(form, context, *heads) if heads else table[None]
+    return mlir.lower_fun(form)(context, *operands)
 
 
 mlir.register_lowering(_choice, _lower_choice)
@@ -77,19 +126,30 @@ mlir.register_lowering(_choice, _lower_choice)
 Form = Callable[..., Sequence[Array]]
 
 
+def are_fixed(*arrays: Any) -> bool:
+    """Only a program that is exported has open sizes, and that needs no platform's own form."""
+    return all(isinstance(size, int) for x in arrays for size in x.shape)
+
+
 def by_platform(
-    operands: Sequence[Array], default: Form, *, gpus: range = ALL_GPUS, **specific: Form | None
+    operands: Sequence[Array],
+    default: Form,
+    *,
+    gpus: range = ALL_GPUS,
+    heads: tuple[int, ...] | None = None,
+    **specific: Form | None,
 ) -> list[Array]:
     """`default(*operands)`, or the form named for the platform, which must give the same.
 
-    The `cuda` form is for the compute capabilities in `gpus`, where 86 stands for 8.6.
+    The `cuda` form is for the compute capabilities in `gpus`, where 86 stands for 8.6. `heads` is
+    for work that splits along the first two dimensions of all arrays, into at most so many parts.
     """
     forms = [(platform, form) for platform, form in specific.items() if form]
     if not forms:
         return list(default(*operands))
     results = [jax.core.ShapedArray(r.shape, r.dtype) for r in jax.eval_shape(default, *operands)]
     table = (None, default), *forms
-    return _choice.bind(*operands, forms=table, gpus=gpus, results=tuple(results))
+    return _choice.bind(*operands, forms=table, gpus=gpus, heads=heads, results=tuple(results))
 
 
 def barrier(arrays: Sequence[Array]) -> list[Array]:
@@ -103,8 +163,35 @@ def barrier(arrays: Sequence[Array]) -> list[Array]:
     return by_platform(arrays, lambda *arrays: lax.optimization_barrier(arrays), cpu=opaque)
 
 
+def split(x: Array, shapes: Sequence[Sequence[int]]) -> list[Array]:
+    """The elements of `x` in order, as arrays of these shapes.
+
+    A slice would be fused into its reader, offset and all. On the CPU this keeps the readers'
+    kernels equal, and XLA compiles equal kernels once.
+    """
+
+    def slices(x: Array) -> list[Array]:
+        return list(map(lax.reshape, lax.split(x.ravel(), list(map(math.prod, shapes))), shapes))
+
+    copies = jax.ffi.ffi_call(_REGROUP, [ShapeDtypeStruct(shape, x.dtype) for shape in shapes])
+    return by_platform([x], slices, cpu=copies if len(shapes) >= _MIN_PIECES else None)
+
+
+def join(arrays: Sequence[Array]) -> Array:
+    """The elements of all, in one vector. They have one dtype."""
+
+    def concatenated(*arrays: Array) -> list[Array]:
+        return [jnp.concatenate([x.ravel() for x in arrays])]
+
+    like = ShapeDtypeStruct([sum(x.size for x in arrays)], arrays[0].dtype)
+    copies = jax.ffi.ffi_call(_REGROUP, [like])
+    return by_platform(arrays, concatenated, cpu=copies if len(arrays) >= _MIN_PIECES else None)[0]
+
+
 def total(x: Array, axes: Sequence[int]) -> Array:
     """`x.sum(axes)`."""
+    if not are_fixed(x):
+        return x.sum(axes)
     rows = math.prod(x.shape[: len(axes)])
     is_leading = tuple(axes) == tuple(range(len(axes))) and 1 < rows < x.size
 
@@ -143,15 +230,24 @@ class Stored(NamedTuple):
         shape, strides, step = self.array.shape, [0] * len(self.dims), 1
         for dim in reversed(self.dims):
             strides[dim], step = step, step * shape[dim]
-        return [len(shape), *shape, len(shape), *strides, -1 if self.split is None else self.split]
+        code, split = (
+            _C.code_of(TORCH_DTYPES[self.array.dtype]),
+            -1 if self.split is None else self.split,
+        )
+        return [code, len(shape), *shape, len(shape), *strides, split]
 
 
 def _describe(argument: Any) -> list[int]:
     if isinstance(argument, Stored):
         return [_TENSOR, *argument.describe()]
     if isinstance(argument, list):
-        is_flags = argument and isinstance(argument[0], bool)
-        return [_BOOLS if is_flags else _INTS, len(argument), *argument]
+        return [_LIST, len(argument), *(word for item in argument for word in _describe(item))]
+    if isinstance(argument, str):
+        return [_TEXT, len(argument.encode()), *argument.encode()]
+    if isinstance(argument, torch.dtype):
+        return [_INT, _C.code_of(argument)]
+    if isinstance(argument, torch.device):
+        return [_DEVICE]
     if isinstance(argument, float):
         return [_FLOAT, int(np.float64(argument).view(np.int64))]
     if argument is None:
@@ -160,29 +256,41 @@ def _describe(argument: Any) -> list[int]:
 
 
 def call_aten(
-    op: OpOverload, arguments: Sequence[Any], results: dict[int, Stored], slices: int
+    op: OpOverload,
+    arguments: Sequence[Any],
+    results: dict[int, Stored],
+    slices: int,
+    may_fail: bool = False,
 ) -> list[Array]:
     """Runs ATen's CPU kernel inside the program, in at most `slices` parts that threads share.
 
     `results` picks return values by position. An `out=` overload writes straight into them, which
-    needs them all, and all split.
+    needs them all, and all split. The position ~i stands for the new value of argument i.
+
+    If it `may_fail`, a last result says whether it has. Otherwise its error is the whole run's.
     """
-    operands = [argument for argument in arguments if isinstance(argument, Stored)]
-    words = [slices, *(word for argument in arguments for word in _describe(argument))]
+    operands = [
+        x
+        for item in arguments
+        for x in (item if isinstance(item, list) else [item])
+        if isinstance(x, Stored)
+    ]
+    words = [slices, may_fail, *(word for argument in arguments for word in _describe(argument))]
     for position, wanted in results.items():
         words += [position, *wanted.describe()]
     specs = [
         ShapeDtypeStruct([result.array.shape[dim] for dim in result.dims], result.array.dtype)
         for result in results.values()
     ]
-    found = jax.ffi.ffi_call(_TARGET, specs)(
+    found = jax.ffi.ffi_call(_TARGET, specs + [ShapeDtypeStruct((), bool)] * may_fail)(
         *(lax.transpose(operand.array, operand.dims) for operand in operands),
         name=op._schema.name,
         overload=op._schema.overload_name,
         words=np.array(words, np.int64),
     )
-    pairs = zip(found, results.values(), strict=True)
-    return [lax.transpose(array, np.argsort(result.dims).tolist()) for array, result in pairs]
+    pairs = zip(found, results.values(), strict=False)
+    arrays = [lax.transpose(array, np.argsort(result.dims).tolist()) for array, result in pairs]
+    return [*arrays, *found[len(arrays) :]]
 
 
 def small_product(a: Array, b: Array) -> list[Array]:
@@ -192,9 +300,23 @@ def small_product(a: Array, b: Array) -> list[Array]:
 
 
 def operand(x: Array, split: int | None = None, order: Sequence[int] | None = None) -> Stored:
-    """In float32 if `x` is narrower: few CPUs multiply half precision, and emulating it is slow."""
+    """In float32 if `x` is narrower: ATen would widen each number every time it reads it."""
     return Stored(cast(x, widened(x.dtype)), split, order)
 
 
 def result(like: Any, split: int | None = None, order: Sequence[int] | None = None) -> Stored:
     return Stored(ShapeDtypeStruct(like.shape, widened(like.dtype)), split, order)
+
+
+def _for_products(dtype: Any) -> np.dtype:
+    return dtype if dtype == jnp.bfloat16 and processor.has_bfloat16() else widened(dtype)
+
+
+def factor(x: Array, split: int | None = None, order: Sequence[int] | None = None) -> Stored:
+    """An `operand` of a product or convolution, which stays bfloat16 where that is faster."""
+    return Stored(cast(x, _for_products(x.dtype)), split, order)
+
+
+def product(like: Any, split: int | None = None, order: Sequence[int] | None = None) -> Stored:
+    """A `result` of such factors."""
+    return Stored(ShapeDtypeStruct(like.shape, _for_products(like.dtype)), split, order)

@@ -9,10 +9,17 @@ import torch
 from torch._ops import OpOverload
 
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._lowering import builder, decompositions, handwritten, inference, schemas
+from torch_xlaplugin._lowering import (
+    aten_calls,
+    builder,
+    decompositions,
+    handwritten,
+    inference,
+    schemas,
+)
 from torch_xlaplugin._lowering import ops as _families  # noqa: F401 (registers the lowerings)
 from torch_xlaplugin._lowering.call import Call
-from torch_xlaplugin._lowering.registry import LOWERINGS, REWRITES, Scalar
+from torch_xlaplugin._lowering.registry import LOWERINGS, REWRITES, Scalar, has_kernel
 from torch_xlaplugin._lowering.specs import (
     Argument,
     Arguments,
@@ -56,14 +63,21 @@ class Policy(NamedTuple):
     way: int
 
 
+def _is_recorded_anyway(op: OpOverload) -> bool:
+    """Those of ATen's operators that only the dispatcher's fallback catches are views."""
+    return has_kernel(op, "PrivateUse1") if op.namespace == "aten" else aten_calls.suits(op)
+
+
 def _way(op: OpOverload) -> int:
     """As `Policy::Way` numbers them."""
     if op.namespace == "xlaplugin":
         return 2 if schemas.base_name(op) != "barrier" else 1
     lowering = LOWERINGS.get(builder.lowered_by(op))
-    has_kernel = torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CPU")
+    if not (lowering or _is_recorded_anyway(op)):
+        return 3
+    is_on_cpu = torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CPU")
     is_own = torch.Tag.nondeterministic_seeded in op.tags or (lowering and not lowering.like_cpu)
-    return int(bool(is_own) or not has_kernel)
+    return int(bool(is_own) or not is_on_cpu)
 
 
 def policy(op: OpOverload) -> Policy:
@@ -207,6 +221,16 @@ def _mixes_devices(op: OpOverload, arguments: Arguments) -> bool:
     )
 
 
+def _inside_program(op: OpOverload, arguments: Arguments) -> Call | None:
+    try:
+        call = builder.call_of(op, arguments, aten_calls.body(op, arguments), None)
+    except (NotLowerable, inference.Objection):
+        return None
+    # A library's kernel might not survive made-up data.
+    is_refused = op.namespace == "aten" and inference.refusal(op, arguments, call.returns)
+    return None if is_refused or _keeps_changing(op, arguments) else call
+
+
 def plan(op: OpOverload, arguments: Arguments) -> Plan:
     if kernel := _rewrite(op, arguments):
         return kernel
@@ -228,11 +252,13 @@ def plan(op: OpOverload, arguments: Arguments) -> Plan:
         call = builder.build(op, arguments)
     except NotLowerable:
         _log.debug("%s runs on the CPU", op, exc_info=True)
-        return None
+        return None if lowering else _inside_program(op, arguments)
     except inference.Objection:
         _log.debug("%s has doubtful arguments", op, exc_info=True)
         refusal = probe(op, arguments)
     except Exception:
+        if lowering and op.namespace not in ("aten", "xlaplugin"):
+            raise  # A user's own, who wants to hear of it.
         _log.debug("The lowering of %s failed", op, exc_info=True)
         refusal = probe(op, arguments) if inference.is_plain(op) else None
     else:

@@ -15,7 +15,7 @@ _MIN_ELEMENTS = 1 << 14
 
 
 def barriers(nodes: Sequence[Node], products: re.Pattern[str]) -> dict[int, list[int]]:
-    """By the index of a node, the values that pass a barrier together before it.
+    """By the number of a node, the values that pass a barrier together before it.
 
     Those are its operands that are no weights, and the latest new value, which it has to wait for.
     """
@@ -33,7 +33,7 @@ def barriers(nodes: Sequence[Node], products: re.Pattern[str]) -> dict[int, list
         is_again = twin < min(index, last_backward) and products.fullmatch(call.name)
         if is_again and node.operands and sum(x.size for x in call.results) >= _MIN_ELEMENTS:
             held = [value for value in node.operands if value in computed] or node.operands
-            found[index] = [*dict.fromkeys(v for v in held if v != latest), latest]
+            found[node.number] = [*dict.fromkeys(v for v in held if v != latest), latest]
         elif twin < index:
             first_equal |= zip(node.results, nodes[twin].results, strict=True)
         elif isinstance(call, Call) and node.results:

@@ -147,7 +147,9 @@ def lowers(
     """
 
     def entry(op: OpOverload, function: Callable[..., Any]) -> Lowering:
-        changed = (a.name for a in op._schema.arguments if a.is_write or a.name in writes)
+        changed = [a.name for a in op._schema.arguments if a.is_write or a.name in writes]
+        # One overload of `_fused_adagrad_` declares a change that it does not make.
+        changed = [name for name in changed if name != "state_steps"]
         return Lowering(op, function, promote, tuple(changed), probe, like_cpu)
 
     return _register(LOWERINGS, operators, entry)

@@ -6,8 +6,10 @@ So values marked on meshes of different shapes meet in one program, and XLA rela
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import jax
 import torch
 from jax import Array, lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
@@ -51,6 +53,18 @@ def constrained(x: Array, spec: Spec, factors: Sequence[int]) -> Array:
         return x
     mesh = abstract_mesh(factors)
     return lax.with_sharding_constraint(x, NamedSharding(mesh, partition_spec(spec)))
+
+
+def on_each_device(
+    function: Callable[..., Any], factors: Sequence[int], ins: Any = None, outs: Any = None
+) -> Callable[..., Any]:
+    ins, outs = (PartitionSpec() if specs is None else specs for specs in (ins, outs))
+    mesh = abstract_mesh(factors)
+    return (
+        jax.shard_map(function, mesh=mesh, in_specs=ins, out_specs=outs, check_vma=False)
+        if factors
+        else function
+    )
 
 
 def spec_of(node: Node) -> Spec:

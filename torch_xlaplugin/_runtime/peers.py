@@ -14,17 +14,18 @@ import time
 from collections import Counter, deque
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jax
 import torch.distributed as dist
 
 from torch_xlaplugin._base import settings
-from torch_xlaplugin._runtime import chips, world
-
-Group = tuple[int, ...]
+from torch_xlaplugin._base.console import complain
+from torch_xlaplugin._runtime import chips, messages, world
+from torch_xlaplugin._runtime.messages import Group
 
 LOOPBACK = "127.0.0.1"
+_LOCAL_HOSTS = LOOPBACK, "localhost", "::1"
 TIMEOUT = timedelta(minutes=30)
 
 _HEARTBEAT_SECONDS = 30
@@ -36,6 +37,8 @@ begun: Counter[Group] = Counter()
 # Under SPMD, the latest things that all the processes must do in one order, by their numbers.
 _in_step: deque[tuple[int, str]] = deque(maxlen=16)
 
+_adopted: tuple[dist.Store, str] | None = None  # With the host of its server.
+_log: messages.Log | None = None
 _rounds: Counter[Group] = Counter()
 _watcher: threading.Thread | None = None
 _owner: int | None = None
@@ -59,6 +62,44 @@ def abort(message: str = "") -> NoReturn:
         sys.stderr.flush()
     finally:
         os._exit(1)
+
+
+def _end_job(shared: dist.Store, message: str) -> NoReturn:
+    """Gives the others time to say it too, before a launcher sees this exit and ends them."""
+    shared.compare_set("fault", "", message)
+    complain(message)
+    time.sleep(4 * _POLL_SECONDS)
+    abort()
+
+
+def begin(sent: Sequence[messages.Message]) -> None:
+    """Comes before the run that has these collectives."""
+    begun.update(message.group for message in sent)
+    if _log and (disagreement := _log.begin(sent)):
+        _end_job(store(), disagreement)
+
+
+def waiting_for_runs(leaving: int) -> contextlib.AbstractContextManager[None]:
+    return _log.waiting_for_runs(leaving) if _log else contextlib.nullcontext()
+
+
+def _silent() -> list[int]:
+    """The ranks that give no sign of life for a while. One that is very busy may be among them."""
+    keys = {rank: f"alive/{rank}" for rank in everyone()}
+    try:
+        before = {rank: store().add(key, 0) for rank, key in keys.items()}
+        time.sleep(6 * _POLL_SECONDS)
+        return [rank for rank, key in keys.items() if store().add(key, 0) == before[rank]]
+    except dist.DistError:
+        return []
+
+
+def explained(error: Exception) -> Exception:
+    """Of a run with collectives. Gloo and NCCL know a lost rank by its address at best."""
+    if not (ranks := _silent()):
+        return error
+    lost = " and ".join(map(str, ranks))
+    return RuntimeError(f"A collective has failed, and rank {lost} does not answer: {error}")
 
 
 def keep_step(what: str) -> None:
@@ -92,7 +133,14 @@ def _watch(store: dist.Store, me: world.World) -> None:
                 left[rank] = {tuple(group): count for group, count in counts}
             for rank, counts in left.items():
                 if any(rank in g and n > counts.get(g, 0) for g, n in begun.copy().items()):
-                    abort(f"rank {me.rank} waits for rank {rank}, which has already finished.")
+                    _end_job(
+                        store, f"rank {me.rank} waits for rank {rank}, which has already finished."
+                    )
+            store.add(f"alive/{me.rank}", 1)
+            if store.check(["fault"]):
+                _end_job(store, store.get("fault").decode())
+            if _log and (deadlock := _log.deadlock(store)):
+                _end_job(store, deadlock)
             if _in_step:
                 _compare_steps(store, me)
             time.sleep(_POLL_SECONDS if len(left) < me.size else 0)
@@ -100,15 +148,27 @@ def _watch(store: dist.Store, me: world.World) -> None:
         abort(f"rank {me.rank} has lost the process that started or leads its job.")
 
 
+def adopt(given: dist.Store, rank: int, size: int) -> None:
+    """Joins a job that only `init_process_group` knows of, if the device has not started."""
+    global _adopted
+    innermost: Any = given
+    while isinstance(innermost, dist.PrefixStore):
+        innermost = innermost.underlying_store
+    host = getattr(innermost, "host", None) or settings.text("MASTER_ADDR") or LOOPBACK
+    if world.adopt(rank, size, host in _LOCAL_HOSTS):
+        _adopted = given, host
+
+
 @functools.cache
 def store() -> dist.Store:
-    global _watcher, _owner
+    global _log, _watcher, _owner
     me = world.fix()
     if me.size == 1:
         return dist.HashStore()
     # torchrun keeps one store through all the restarts of a job.
     prefix = f"torch_xlaplugin/{settings.text('TORCHELASTIC_RESTART_COUNT')}"
-    shared = dist.PrefixStore(prefix, next(dist.rendezvous("env://", timeout=TIMEOUT))[0])
+    base = _adopted[0] if _adopted else next(dist.rendezvous("env://", timeout=TIMEOUT))[0]
+    shared = dist.PrefixStore(prefix, base)
     if shared.add(f"claims/{me.rank}", 1) > 1:
         raise RuntimeError(
             f"Another process is already rank {me.rank} of this job. A process that inherits RANK "
@@ -116,6 +176,7 @@ def store() -> dist.Store:
         )
     # A connection of its own, since a wait blocks the one that it is made on.
     own = shared.clone()  # type: ignore[attr-defined]
+    _log = messages.Log(shared.clone(), me.rank)  # type: ignore[attr-defined]
     _watcher = threading.Thread(target=_watch, args=(own, me), name="xla-peers", daemon=True)
     _watcher.start()
     _owner = os.getpid()
@@ -143,7 +204,9 @@ def exchange(payload: bytes, group: Group) -> list[bytes]:
     def keys_of(member: int, age: int = 0) -> Sequence[str]:
         return [f"{key(member, age)}/{n}" for n in range(int(shared.get(key(member, age))))]
 
-    payloads = [b"".join(map(shared.get, keys_of(member))) for member in group]
+    assert _log
+    with _log.waiting_on_host(group):
+        payloads = [b"".join(map(shared.get, keys_of(member))) for member in group]
     # Whoever has reached this round has read all of the last one.
     if _rounds[group] > 1:
         for stale in (*keys_of(rank, age=1), key(rank, age=1)):
@@ -175,7 +238,8 @@ def join(takes_many: bool) -> bool:
     greeting = json.dumps([*free_ports(1), *chips.seat()]).encode()
     answers = list(map(json.loads, exchange(greeting, everyone())))
     port, seats = answers[0][0], [chips.Seat(*answer[1:]) for answer in answers]
-    host = LOOPBACK if me.local_size == me.size else settings.text("MASTER_ADDR")
+    leader = _adopted[1] if _adopted else settings.text("MASTER_ADDR")
+    host = LOOPBACK if me.local_size == me.size else leader
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     # That service catches SIGTERM, with which a launcher ends the other ranks when one fails.
     jax.config.update("jax_enable_preemption_service", False)
@@ -185,7 +249,7 @@ def join(takes_many: bool) -> bool:
         me.rank,
         local_device_ids=chips.gpus_of(me.rank, seats, takes_many),
         cluster_detection_method="deactivate",
-        coordinator_bind_address=address if host in (LOOPBACK, "localhost", "::1") else None,
+        coordinator_bind_address=address if host in _LOCAL_HOSTS else None,
         heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
     )
     _has_joined = True

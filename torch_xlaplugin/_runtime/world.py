@@ -36,3 +36,18 @@ def fix() -> World:
     global _fixed
     _fixed = current()
     return _fixed
+
+
+def adopt(rank: int, size: int, is_one_host: bool) -> bool:
+    """Takes a place that the environment does not give, unless it is too late. Says if it has."""
+    global _fixed
+    if _fixed or current().size > 1 or size == 1:
+        return False
+    local_rank = settings.number("LOCAL_RANK", least=0)
+    if is_one_host:
+        _fixed = World(rank, size, rank, size)
+    else:
+        _fixed = World(
+            rank, size, local_rank or 0, settings.number("LOCAL_WORLD_SIZE", least=1) or 1
+        )
+    return True

@@ -77,6 +77,8 @@ def _fits_one_node(graph: fx.Graph) -> bool:
         and all(isinstance(value, torch.Tensor) or str(value) in shapes for value in inputs)
         # The operators of a node share one seed, and so cannot be repeated one by one.
         and not any(node.target in _REPLAYS.values() for node in graph.nodes)
+        # Its backward gives None for some results that were traced as tensors.
+        and not any("flex_attention" in str(node.target) for node in graph.nodes)
         # A node sees its operands' elements, not the storage around them.
         and not any("as_strided" in str(node.target) for node in graph.nodes)
         and not any(node.is_impure(False) for node in graph.nodes if node.op == "call_function")

@@ -1,7 +1,7 @@
-"""DLPack export of xla tensors.
+"""DLPack, to and from xla tensors.
 
-A consumer may write to what it is given, but a device buffer can be the value of several tensors,
-and the next step may reuse it. So an export is always a copy.
+A device buffer never changes, and can be the value of several tensors. So memory is shared only
+with those who do not write to it: a consumer that asks with `copy=False`, and JAX's arrays.
 """
 
 from collections.abc import Callable
@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import torch
 from torch.utils.dlpack import DLDeviceType
 
+from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._executor import executor
-from torch_xlaplugin._lowering.specs import JAX_DTYPES
-from torch_xlaplugin._runtime import client, transfers
+from torch_xlaplugin._lowering.specs import JAX_DTYPES, TORCH_DTYPES
+from torch_xlaplugin._runtime import client, placements, transfers
 
 _HOST = (DLDeviceType.kDLCPU, 0)
 
@@ -37,6 +38,32 @@ def _device_copy(tensor: torch.Tensor) -> jax.Array:
         return jnp.copy(jax.device_put(buffer, client.device()))
 
 
+def _shared(tensor: torch.Tensor, dl_device: tuple[int, int] | None) -> Any:
+    is_whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+    is_plain = is_whole and not (tensor.is_conj() or tensor.is_neg()) and tensor.dtype in JAX_DTYPES
+    is_here = tuple(dl_device or _device()) == _device() and client.platform() != "TPU"
+    if not (is_plain and is_here) or placements.is_sharded():
+        raise BufferError(
+            "Only a contiguous xla tensor that is all of its storage can share its memory, on its "
+            "own CPU or GPU. Export this one with copy=None or True."
+        )
+    dense = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+    buffer = executor.buffer_of(dense)
+    _C.lend(dense)
+    with jax.enable_x64(True):
+        return jax.device_put(buffer, client.device()).block_until_ready()
+
+
+def take(array: Any) -> torch.Tensor:
+    is_ours = isinstance(array, jax.Array) and array.devices() == {client.device()}
+    if not (is_ours and array.dtype in TORCH_DTYPES and array.size) or placements.is_sharded():
+        return torch.from_dlpack(array).to("xla")
+    tensor = torch.empty(array.shape, dtype=TORCH_DTYPES[array.dtype], device="xla")
+    _C.assign(tensor, array.block_until_ready())
+    _C.lend(tensor)
+    return tensor
+
+
 def _export(
     tensor: torch.Tensor,
     *,
@@ -48,9 +75,7 @@ def _export(
     if tensor.requires_grad:
         raise BufferError("Can't export tensors that require gradient, use tensor.detach()")
     if copy is False:
-        raise BufferError(
-            "An xla tensor cannot share its memory: export it with copy=None or True."
-        )
+        return _shared(tensor, dl_device).__dlpack__(max_version=max_version, dl_device=dl_device)
     if tuple(dl_device or _device()) == _HOST:
         return tensor.cpu().resolve_conj().resolve_neg().__dlpack__(max_version=max_version)
     # The copy is finished, so the consumer's stream has nothing to wait for.

@@ -5,6 +5,7 @@ the finder in `_compat/imports.py`, which concerns only its own modules.
 """
 
 import functools
+import inspect
 import os
 import pkgutil
 import warnings
@@ -23,7 +24,14 @@ from torch.optim.optimizer import (
 from torch_xlaplugin._base import events
 from torch_xlaplugin._distributed import marks, process_group
 from torch_xlaplugin._distributed.sharded_tensor import XLAShardedTensor
-from torch_xlaplugin._torch import autocast, compile_backend, dlpack, serialization, storages
+from torch_xlaplugin._torch import (
+    attention,
+    autocast,
+    compile_backend,
+    dlpack,
+    serialization,
+    storages,
+)
 from torch_xlaplugin._torch.optimizers import (
     automatic_steps,
     captured_steps,
@@ -31,6 +39,8 @@ from torch_xlaplugin._torch.optimizers import (
     failed_steps,
     first_step,
     fused_adam,
+    groups,
+    sparse_steps,
 )
 
 Change = Callable[[Any], Any]  # From torch's value to ours.
@@ -38,7 +48,13 @@ Change = Callable[[Any], Any]  # From torch's value to ours.
 
 def _around(ours: Callable[..., Any]) -> Change:
     """`ours` takes torch's function, and then the arguments of the call."""
-    return lambda theirs: functools.wraps(theirs)(lambda *args, **kw: ours(theirs, *args, **kw))
+
+    def change(theirs: Any) -> Any:
+        wrapper = functools.wraps(theirs)(lambda *args, **kw: ours(theirs, *args, **kw))
+        vars(wrapper)["__prepare_scriptable__"] = lambda: theirs  # What TorchScript compiles.
+        return wrapper
+
+    return change
 
 
 def _forget_xla(function: Any) -> Any:
@@ -51,6 +67,16 @@ def _forget_xla(function: Any) -> Any:
     if constants == code.co_consts:
         raise LookupError(f'{function.__name__} has no list of devices with "xla" in it')
     function.__code__ = code.replace(co_consts=constants)
+    return function
+
+
+def _never_xla(function: Any) -> Any:
+    """Makes the function's comparisons with "xla" fail."""
+    code = inspect.unwrap(function).__code__
+    if "xla" not in code.co_consts:
+        raise LookupError(f'{function.__name__} compares nothing with "xla"')
+    constants = tuple("torch_xla" if value == "xla" else value for value in code.co_consts)
+    inspect.unwrap(function).__code__ = code.replace(co_consts=constants)
     return function
 
 
@@ -112,6 +138,49 @@ PATCHES = (
         {
             "torch.optim.adam._multi_tensor_adam": _around(fused_adam.default_step),
             "torch.optim.adam._fused_adam": _around(fused_adam.fused_step),
+        },
+    ),
+    Patch(
+        "Merging a sparse gradient's entries would cost a read, and a compile for each count.",
+        {
+            "torch.optim._functional.sparse_adam": _around(sparse_steps.on_rows(2)),
+            "torch.optim.adagrad._single_tensor_adagrad": _around(sparse_steps.on_rows(1)),
+        },
+    ),
+    Patch(
+        "They refuse a device that they do not know, or go by strided nested tensors.",
+        {
+            "torch.nn.attention.flex_attention._validate_device": _around(
+                attention.check_flex_device
+            ),
+            "torch.nested._internal.ops.jagged_scaled_dot_product_attention": _around(
+                attention.jagged
+            ),
+        },
+    ),
+    Patch(
+        "They would make no process group, and hand the tensors to torch_xla's SPMD.",
+        {
+            "torch.distributed.device_mesh.DeviceMesh.__init__": _never_xla,
+            "torch.distributed.tensor.distribute_tensor": _never_xla,
+            "torch.distributed.tensor.distribute_module": _never_xla,
+        },
+    ),
+    Patch(
+        "Messages go one at a time, so all ranks have to take those of a batch in one order.",
+        {
+            "torch.distributed.distributed_c10d.batch_isend_irecv": _around(process_group.in_order),
+            "torch.distributed.batch_isend_irecv": lambda _: (
+                dist.distributed_c10d.batch_isend_irecv
+            ),
+        },
+    ),
+    Patch(
+        "Unlike the CPU's steps, `_foreach_` ones fail if only some parameters are on a mesh.",
+        {
+            "torch.optim.Optimizer._group_tensors_by_device_and_dtype": lambda theirs: staticmethod(
+                _around(groups.by_mesh)(theirs)
+            )
         },
     ),
     Patch(

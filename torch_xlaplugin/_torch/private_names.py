@@ -49,6 +49,13 @@ PRIVATE_NAMES = {
         torch.distributed.checkpoint.state_dict._init_optim_state
         torch.nn.Module._load_from_state_dict
     """,
+    "Control flow, and the jagged tensors of attention": """
+        torch._C.DisableTorchFunction
+        torch._higher_order_ops.scan.scan_op
+        torch.nested._internal.ops
+    """,
+    "Whether an operator's kernel is Python's": "torch.library._impls",
+    "The processor's bfloat16 instructions": "torch:ops.mkldnn._is_mkldnn_bf16_supported",
     "Deciding on the device whether a scaler skips a step": "torch.amp.GradScaler._maybe_opt_step",
     "Telling storages apart in an exported program": "torch.UntypedStorage._cdata",
     "Finding where Python hands over to backward": "torch.autograd.graph._engine_run_backward",

@@ -6,7 +6,7 @@ from torch._ops import OpOverload
 from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._lowering.registry import has_kernel
 from torch_xlaplugin._lowering.schemas import base_name
-from torch_xlaplugin._torch import bridge, device_module, patches
+from torch_xlaplugin._torch import attention, bridge, device_module, higher_order, patches, sparse
 
 # Composite kernels that come down to allocation, views and copies. Left as they are, they record
 # at most a copy, and their indices are view offsets, which may change without a compile.
@@ -38,11 +38,7 @@ def _is_recorded(op: OpOverload) -> bool:
 
 def _recorded_operators() -> list[str]:
     names = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
-    return [
-        name.removeprefix("aten::")
-        for name in names
-        if _is_recorded(bridge.operator(*name.partition(".")[::2]))
-    ]
+    return [name for name in names if _is_recorded(bridge.operator(*name.partition(".")[::2]))]
 
 
 def register() -> None:
@@ -56,6 +52,9 @@ def register() -> None:
     torch._C._rename_privateuse1_backend("xla")
     if torch._C._dispatch_key_for_device("xla") != "PrivateUse1":
         raise ImportError(f"In torch {torch.__version__}, 'xla' cannot name a PrivateUse1 backend.")
+    attention.register()
+    higher_order.register()
+    sparse.register()
     _C.install(bridge, _recorded_operators())
     _C.register_graph()
     torch._register_device_module("xla", device_module)

@@ -1,10 +1,11 @@
-"""Exchanges values with other array libraries. Both directions copy."""
+"""Exchanges values with other array libraries."""
 
 from typing import Any
 
 import torch
 
 from torch_xlaplugin._lowering.arrays import require_xla as _require_xla
+from torch_xlaplugin._torch.dlpack import take as _take
 
 __all__ = ["from_dlpack", "to_dlpack"]
 
@@ -16,5 +17,8 @@ def to_dlpack(xla_tensor: torch.Tensor) -> Any:
 
 
 def from_dlpack(ext_tensor: Any) -> torch.Tensor:
-    """An xla tensor with a copy of a capsule's values, or of any array that has `__dlpack__`."""
-    return torch.from_dlpack(ext_tensor).to("xla")
+    """An xla tensor with the values of a capsule, or of any array that has `__dlpack__`.
+
+    A JAX array on the same device shares its memory, and anything else is copied.
+    """
+    return _take(ext_tensor)

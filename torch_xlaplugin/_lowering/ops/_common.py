@@ -60,4 +60,4 @@ def highest(dtype: Any) -> np.ndarray:
 
 def counting_dtype(count: int) -> Any:
     """The narrower of the index dtypes, where it can count to `count`."""
-    return jnp.int32 if count < 2**31 else jnp.int64
+    return jnp.int32 if isinstance(count, int) and count < 2**31 else jnp.int64

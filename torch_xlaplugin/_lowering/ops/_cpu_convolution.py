@@ -3,18 +3,25 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array, ShapeDtypeStruct, lax
+from torch._ops import OpOverload
 
 from torch_xlaplugin._base import threads
 from torch_xlaplugin._lowering import native
 from torch_xlaplugin._lowering.ops._common import expand
 from torch_xlaplugin._lowering.ops.products import product_by_aten
 from torch_xlaplugin._lowering.registry import aten
-from torch_xlaplugin._lowering.specs import cast
+from torch_xlaplugin._lowering.specs import cast, widened
+
+_OWN = torch.ops.xlaplugin
+
+# Of one image. With fewer, its product is too narrow.
+_MIN_POSITIONS = 64
 
 
 class Window(NamedTuple):
@@ -50,8 +57,8 @@ class ByAten(NamedTuple):
     def forward(self, x: Array, weight: Array) -> list[Array]:
         like = ShapeDtypeStruct(_output_shape(x, weight, self.window), x.dtype)
         of_x, of_weight, of_y = (0, None, 0) if self._by_batch(x) else (None, 0, 1)
-        arguments = [native.operand(x, of_x), native.operand(weight, of_weight), None, *self.window]
-        results = {0: native.result(like, of_y)}
+        arguments = [native.factor(x, of_x), native.factor(weight, of_weight), None, *self.window]
+        results = {0: native.product(like, of_y)}
         (y,) = native.call_aten(aten.convolution.default, arguments, results, like.shape[of_y])
         return [cast(y, x.dtype)]
 
@@ -59,14 +66,78 @@ class ByAten(NamedTuple):
         # One call for each, so that XLA drops a gradient that nobody wants.
         def gradient(position: int, *splits: int | None) -> Array:
             splits = (0, 0, None) if self._by_batch(x) else splits
-            operands = list(map(native.operand, (grad, x, weight), splits))
+            operands = list(map(native.factor, (grad, x, weight), splits))
             slices = min(o.array.shape[o.split] for o in operands if o.split is not None)
             arguments = [*operands, None, *self.window, [i == position for i in range(3)]]
-            results = {position: native.result((x, weight)[position], splits[position + 1])}
+            results = {position: native.product((x, weight)[position], splits[position + 1])}
             op = aten.convolution_backward.default
             return cast(native.call_aten(op, arguments, results, slices)[0], x.dtype)
 
         return [gradient(0, None, 1, 1), gradient(1, 1, None, 0)]
+
+
+class Depthwise(NamedTuple):
+    """csrc/kernels/depthwise.cpp. A sequence is a plane of one row."""
+
+    window: Window
+
+    def _call(
+        self, op: OpOverload, like: Any, split: int | None, *operands: tuple[Array, int | None]
+    ) -> Array:
+        rank = len(like.shape) - 2
+        window = [
+            n
+            for values, flat in zip(self.window[:3], (1, 0, 1), strict=True)
+            for n in [flat] * (2 - rank) + expand(values, rank)
+        ]
+
+        def planar(shape: tuple[int, ...]) -> tuple[int, ...]:
+            return *shape[:2], *[1] * (2 - rank), *shape[2:]
+
+        arguments = [native.operand(x.reshape(planar(x.shape)), dim) for x, dim in operands]
+        results = {0: native.result(ShapeDtypeStruct(planar(like.shape), like.dtype), split)}
+        (y,) = native.call_aten(op, [*arguments, window], results, len(operands[0][0]))
+        return cast(y.reshape(like.shape), like.dtype)
+
+    def forward(self, x: Array, weight: Array) -> list[Array]:
+        like = ShapeDtypeStruct(_output_shape(x, weight, self.window), x.dtype)
+        return [self._call(_OWN.depthwise.default, like, 0, (x, 0), (weight, None))]
+
+    def backward(self, grad: Array, x: Array, weight: Array) -> list[Array]:
+        return [
+            self._call(_OWN.depthwise_input_grad.default, x, 0, (grad, 0), (weight, None)),
+            self._call(
+                _OWN.depthwise_weight_grad.default, weight, None, (grad, 0), (x, 0), (weight, None)
+            ),
+        ]
+
+
+class Pointwise:
+    """A window of one position is a product for each image, with nothing reordered."""
+
+    def _times(self, matrix: Array, x: Array) -> Array:
+        flat = x.reshape(*x.shape[:2], -1)
+        like = ShapeDtypeStruct((len(x), len(matrix), flat.shape[2]), x.dtype)
+        operands = [native.factor(matrix), native.factor(flat, 0)]
+        (y,) = native.call_aten(aten.matmul.out, operands, {0: native.product(like, 0)}, len(x))
+        return cast(y.reshape(len(x), -1, *x.shape[2:]), x.dtype)
+
+    def forward(self, x: Array, weight: Array) -> list[Array]:
+        return [self._times(weight.reshape(weight.shape[:2]), x)]
+
+    def backward(self, grad: Array, x: Array, weight: Array) -> list[Array]:
+        left, right = (v.reshape(*v.shape[:2], -1) for v in (grad, x))
+        matrix = weight.reshape(weight.shape[:2])
+        # In float32, since it adds the images one by one. With a beta of 0 the weight is unread.
+        operands = (
+            native.operand(matrix),
+            native.operand(left, 0),
+            native.operand(right.mT, 0, (0, 2, 1)),
+        )
+        (total,) = native.call_aten(
+            aten.addbmm.default, [*operands, 0, 1], {0: native.result(matrix)}, len(x)
+        )
+        return [self._times(matrix.T, grad), cast(total.reshape(weight.shape), x.dtype)]
 
 
 class ByProduct(NamedTuple):
@@ -119,13 +190,31 @@ class ByProduct(NamedTuple):
         ]
 
 
-def cpu_form(x: Array, weight: Array, window: Window) -> ByAten | ByProduct | None:
-    if not (x.size and weight.size and jnp.issubdtype(x.dtype, jnp.floating)):
+def cpu_form(
+    x: Array, weight: Array, window: Window
+) -> ByAten | ByProduct | Depthwise | Pointwise | None:
+    if not (
+        native.are_fixed(x, weight)
+        and x.size
+        and weight.size
+        and jnp.issubdtype(x.dtype, jnp.floating)
+    ):
         return None
     shape = _output_shape(x, weight, window)
     positions = math.prod(shape) // shape[1]
     plain = window.groups == 1 and not window.transposed and math.prod(weight.shape[2:]) <= 27
+    is_by_batch = len(x) >= threads.count() and not window.transposed
+    if (
+        weight.shape[1] == 1
+        and x.ndim <= 4
+        and widened(x.dtype) == jnp.float32
+        and not window.transposed
+    ):
+        return Depthwise(window)
     # With fewer positions than output channels, the weight is larger than its columns.
     if plain and positions <= shape[1]:
         return ByProduct(window)
+    is_pointwise = plain and {*weight.shape[2:], *window.stride} == {1} and not any(window.padding)
+    if is_pointwise and is_by_batch and math.prod(shape[2:]) >= _MIN_POSITIONS:
+        return Pointwise()
     return ByAten(window)

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import torch
 from jax import Array, ShapeDtypeStruct, lax
 
 from torch_xlaplugin._lowering.checks import require
 from torch_xlaplugin._lowering.ops._common import is_inexact
-from torch_xlaplugin._lowering.registry import Mask, Scalar, aten, elementwise, lowers
+from torch_xlaplugin._lowering.registry import Mask, Scalar, aten, elementwise, infers, lowers
 from torch_xlaplugin._lowering.specs import NotLowerable, cast
 
 _UNARY: dict[str, Callable[..., Array]] = {
@@ -313,3 +314,9 @@ def make_complex(real: Array, imaginary: Array) -> Array:
 @lowers(aten.copy)
 def copy(destination: Array, source: Array, non_blocking: bool) -> Any:
     return source
+
+
+@infers(aten.masked_fill.Tensor)
+def _(x: torch.Tensor, mask: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """Meta refuses a value on the CPU, which accelerators take."""
+    return aten.masked_fill.Tensor(x, mask, value.to("meta"))

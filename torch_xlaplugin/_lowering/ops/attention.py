@@ -125,10 +125,11 @@ def _attend(
     for_aten = scores >= _MIN_SCORES_FOR_ATEN and (mask is None or mask.shape[-1:] == k.shape[2:3])
     fused = _cudnn_attention.Fused(how.causal, how.scale, how.dropout)
     return native.by_platform(
-        operands if mask is None else [*operands, mask],
+        operands if mask is None else [*operands, _as_rank_4(mask)],
         getattr(how, direction),
         cpu=getattr(how, f"aten_{direction}") if for_aten and not how.dropout else None,
         cuda=getattr(fused, direction),
+        heads=None if how.dropout else k.shape[:2],  # A mask is drawn for the whole.
         gpus=_cudnn_attention.gpus_for(q, k),
     )
 

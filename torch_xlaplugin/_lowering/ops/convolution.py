@@ -53,7 +53,9 @@ def convolution(
     window = Window(stride, padding, dilation, transposed, output_padding, groups)
     plan = cpu_form(x, weight, window)
     (y,) = native.by_platform(
-        [x, weight], lambda x, w: [_convolve(x, w, window, precision)], cpu=plan and plan.forward
+        [x, weight],
+        lambda x, w: [_convolve(x, w, window, precision)],
+        cpu=plan.forward if plan else None,
     )
     return y if bias is None else y + along(bias, 1, y.ndim)
 
@@ -80,7 +82,7 @@ def convolution_backward(
     def portable(grad: Array, x: Array, weight: Array) -> list[Array]:
         return list(jax.vjp(lambda x, w: _convolve(x, w, window, precision), x, weight)[1](grad))
 
-    gradients = native.by_platform([grad, x, weight], portable, cpu=plan and plan.backward)
+    gradients = native.by_platform([grad, x, weight], portable, cpu=plan.backward if plan else None)
     gradients.append(cast(grad, widened(grad.dtype)).sum((0, *range(2, grad.ndim))))
     return [gradient if keep else None for gradient, keep in zip(gradients, wanted, strict=True)]
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
-from torch_xlaplugin._lowering.ops._common import is_inexact
+from torch_xlaplugin._lowering.ops._common import counting_dtype, is_inexact
 from torch_xlaplugin._lowering.registry import Scalar, aten, lowers
 
 
@@ -42,7 +42,7 @@ def arange(start: Scalar, end: Scalar, step: Scalar = 1, *, out: ShapeDtypeStruc
 
 @lowers(aten.arange.default)
 def arange_from_zero(end: Scalar, *, out: ShapeDtypeStruct) -> Array:
-    return lax.iota(jnp.int32 if out.shape[0] < 2**31 else jnp.int64, out.shape[0])
+    return lax.iota(counting_dtype(out.shape[0]), out.shape[0])
 
 
 @lowers(aten.eye)

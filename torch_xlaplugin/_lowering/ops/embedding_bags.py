@@ -8,7 +8,6 @@ from jax import Array
 
 from torch_xlaplugin._lowering.checks import BAD_INDEX, checked_index, require
 from torch_xlaplugin._lowering.registry import aten, infers, lowers
-from torch_xlaplugin._lowering.specs import NotLowerable
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -106,8 +105,6 @@ def backward(
     gains: Array | None,
     padding: int,
 ) -> Array:
-    if sparse:
-        raise NotLowerable("The gradient is a sparse tensor")
     return dense_backward(grad, index, bag, sizes, winners, rows, by_count, mode, gains, padding)
 
 

@@ -32,27 +32,37 @@ def product_by_aten(a: Array, b: Array, flipped: tuple[bool, ...] = (False, Fals
         splits = None, len(batch) + 1, len(batch) + 1
     swapped = [*range(len(batch)), len(batch) + 1, len(batch)]
     operands = [
-        native.operand(x, split, swapped if flip else None)
+        native.factor(x, split, swapped if flip else None)
         for x, split, flip in zip((a, b), splits, flipped, strict=False)
     ]
     # With few rows the time goes to fetching the other operand, at about 8 multiply-adds a number.
     work = max(like.size * inner, 8 * max(a.size, b.size))
     slices = min(like.shape[splits[2]], work // _MIN_WORK_FOR_A_THREAD)
     op = aten.bmm.out if batch else aten.mm.out
-    return native.call_aten(op, operands, {0: native.result(like, splits[2])}, slices)[0]
+    (y,) = native.call_aten(op, operands, {0: native.product(like, splits[2])}, slices)
+    return cast(y, widened(a.dtype))
 
 
-def _wide_product(a: Array, b: Array, precision: Precision, given: dict[str, Any]) -> Array:
-    """Half precision is multiplied as it is, and summed in float32."""
+def _flipped(given: dict[str, Any]) -> tuple[bool, ...]:
+    strides = (given[name].strides for name in "ab" if name in given)
+    return tuple(len(each) > 1 and each[-2] == 1 != each[-1] for each in strides)
+
+
+def wide_product(a: Array, b: Array, precision: Precision, flipped: tuple[bool, ...]) -> Array:
+    """Half precision is multiplied as it is, and summed in float32.
+
+    A processor with bfloat16 instructions rounds a large product of that dtype, as cuBLAS does.
+    """
 
     def portable(a: Array, b: Array) -> list[Array]:
         sum_dtype = widened(a.dtype)
         return [jnp.matmul(a, b, precision=precision.matmul, preferred_element_type=sum_dtype)]
 
     def by_aten(a: Array, b: Array) -> list[Array]:
-        flipped = (given[name].strides[-2] == 1 != given[name].strides[-1] for name in "ab")
-        return [product_by_aten(a, b, tuple(flipped))]
+        return [product_by_aten(a, b, flipped)]
 
+    if not native.are_fixed(a, b):
+        return portable(a, b)[0]
     work = a.size * b.shape[-1]
     if a.ndim == b.ndim == 2 and widened(a.dtype) == jnp.float32 and 1 not in (len(a), b.shape[1]):
         is_small = max(a.size, b.size, len(a) * b.shape[1]) <= _MAX_SMALL_MATRIX
@@ -72,7 +82,7 @@ def _suits_cublas(a: Array, b: Array) -> bool:
 @lowers(aten.mm.default, aten.bmm.default, aten.mv, aten.dot)
 def matmul(a: Array, b: Array, *, precision: Precision, given: dict[str, Any]) -> Array:
     def portable(a: Array, b: Array) -> list[Array]:
-        return [cast(_wide_product(a, b, precision, given), a.dtype)]
+        return [cast(wide_product(a, b, precision, _flipped(given)), a.dtype)]
 
     def narrow(a: Array, b: Array) -> list[Array]:
         """cuBLAS sums in float32 all the same, and writes half as much."""
@@ -99,7 +109,7 @@ def addmm(
     beta, alpha = jnp.asarray(beta), jnp.asarray(alpha)
 
     def portable(x: Array, a: Array, b: Array, beta: Array, alpha: Array) -> list[Array]:
-        product = _wide_product(a, b, precision, given)
+        product = wide_product(a, b, precision, _flipped(given))
         return [cast(_scaled_sum(x, product, beta, alpha), a.dtype)]
 
     def with_bias(x: Array, a: Array, b: Array, beta: Array, alpha: Array) -> list[Array]:
@@ -122,4 +132,4 @@ def addmm(
 def addbmm(
     x: Array, a: Array, b: Array, *, beta: Scalar, alpha: Scalar, precision: Precision, given: Any
 ) -> Array:
-    return _scaled_sum(x, _wide_product(a, b, precision, given).sum(0), beta, alpha)
+    return _scaled_sum(x, wide_product(a, b, precision, _flipped(given)).sum(0), beta, alpha)

@@ -72,7 +72,8 @@ def survivors(seed: Array, p: Any, shape: tuple[int, ...]) -> Array:
     needs two products an element, where Philox has twenty.
     """
     size = math.prod(shape)
-    index = lax.iota(jnp.uint32 if size <= 2**32 else jnp.uint64, size).reshape(shape)
+    is_small = isinstance(size, int) and size <= 2**32
+    index = lax.iota(jnp.uint32 if is_small else jnp.uint64, size).reshape(shape)
     bits = seed.astype(jnp.uint64) + index.astype(jnp.uint64) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)

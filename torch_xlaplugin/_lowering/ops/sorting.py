@@ -6,14 +6,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from torch_xlaplugin._lowering.checks import checked_index
-from torch_xlaplugin._lowering.ops._common import axis_of, is_inexact
+from torch_xlaplugin._lowering.ops._common import axis_of, counting_dtype, is_inexact
 from torch_xlaplugin._lowering.registry import Scalar, aten, lowers
 
 Pair = tuple[Array, Array]
 
 
 def _positions(x: Array, axis: int) -> Array:
-    return lax.broadcasted_iota(jnp.int32 if x.shape[axis] < 2**31 else jnp.int64, x.shape, axis)
+    return lax.broadcasted_iota(counting_dtype(x.shape[axis]), x.shape, axis)
 
 
 def _rows(x: Array, dim: int) -> Array:
@@ -101,7 +101,7 @@ def _search(edges: Array, x: Array, right: bool) -> Array:
         below = (edge > x if right else edge >= x) | (low == high)
         return jnp.where(below, low, middle + 1), jnp.where(below, middle, high)
 
-    low = jnp.zeros(x.shape, jnp.int32 if size < 2**31 else jnp.int64)
+    low = jnp.zeros(x.shape, counting_dtype(size))
     bounds = lax.fori_loop(0, size.bit_length(), halve, (low, low + size)) if size else (low,)
     return bounds[0].reshape(shape)
 

@@ -84,18 +84,22 @@ def _register_adam(operator: Any, decoupled: bool) -> None:
         skipped = _skipped(found_inf)
         grads, written_grads = _unscaled(grads, grad_scale, skipped)
         # In float32, 1 - 0.999 ** step would lose four digits.
-        counts = jnp.stack([step.reshape(()) for step in steps]).astype(jnp.float64)
+        counts = native.join([step.reshape(()) for step in steps]).astype(jnp.float64)
         rate = lr.reshape(())
         shared = [1 - rate * weight_decay, weight_decay, 1 - beta1, beta2, 1 - beta2, eps]
         numbers = jnp.hstack([rate / (1 - beta1**counts), lax.rsqrt(1 - beta2**counts), *shared])
-        # One small kernel makes them. Otherwise each GPU thread might, in float64.
-        rounded = functools.cache(lambda dtype: lax.optimization_barrier(numbers.astype(dtype)))
-        unpacked = functools.cache(lambda dtype: list(rounded(dtype)[-len(shared) :]))
+
+        @functools.cache
+        def rounded(dtype: Any) -> Arrays:
+            """One small kernel makes them. Otherwise each GPU thread might, in float64."""
+            return native.split(
+                lax.optimization_barrier(numbers.astype(dtype)), [()] * len(numbers)
+            )
 
         def update(i: int) -> tuple[Array, ...]:
             param, grad = params[i], -grads[i] if maximize else grads[i]
             own = rounded(param.dtype)
-            shrink, decay, to_mean, of_square, to_square, floor = unpacked(param.dtype)
+            shrink, decay, to_mean, of_square, to_square, floor = own[-len(shared) :]
             if decoupled:
                 param = param * shrink
             else:
@@ -154,8 +158,40 @@ def sgd(
     )
 
 
+@lowers(aten._fused_adagrad_, promote="widen")
+def adagrad(
+    params: Arrays,
+    grads: Arrays,
+    sums: Arrays,
+    steps: Arrays,
+    *,
+    lr: Scalar,
+    lr_decay: Scalar,
+    weight_decay: Scalar,
+    eps: Scalar,
+    maximize: bool,
+    grad_scale: Maybe,
+    found_inf: Maybe,
+) -> Any:
+    skipped = _skipped(found_inf)
+    grads, written_grads = _unscaled(grads, grad_scale, skipped)
+    new_params, new_sums = [], []
+    for param, grad, total, step in zip(params, grads, sums, steps, strict=True):
+        grad = -grad if maximize else grad
+        grad = jnp.where(weight_decay == 0, grad, grad + weight_decay * param)
+        rate = (lr.reshape(()) / (1 + (step.reshape(()) - 1) * lr_decay)).astype(param.dtype)
+        new_sums.append(total + grad * grad)
+        new_params.append(param - rate * grad / (lax.sqrt(new_sums[-1]) + eps))
+    return _unless(skipped, params, new_params), written_grads, _unless(skipped, sums, new_sums)
+
+
+@infers(aten._fused_adagrad_)
+def _(params: list[Any], grads: list[Any], sums: list[Any], steps: Any, **options: Any) -> None:
+    _check_shapes(params, grads, sums)
+
+
 @infers(aten._fused_adam_, aten._fused_adamw_, aten._fused_sgd_)
-def _(params: list[Any], *others: list[Any], **options: Any) -> None:
+def _check_shapes(params: list[Any], *others: list[Any], **options: Any) -> None:
     for other in others[:4]:
         if other and [t.shape for t in other] != [t.shape for t in params]:
             raise RuntimeError("An optimizer's tensors do not have the shapes of its parameters")

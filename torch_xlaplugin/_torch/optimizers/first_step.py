@@ -8,8 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from torch_xlaplugin._base.extension import _C
+from torch_xlaplugin._dry_run import hollow
+from torch_xlaplugin._lowering.specs import Layout
+from torch_xlaplugin._runtime import placements
 from torch_xlaplugin._torch.optimizers import adam, sgd, step_counts
 
 # Not their subclasses, which may keep other state, or tell the first step by having none.
@@ -18,6 +22,11 @@ _SGDS = torch.optim.SGD, sgd.SGD
 
 
 def _zeros_like(tensor: torch.Tensor) -> torch.Tensor:
+    if isinstance(tensor, DTensor):
+        return DTensor(_zeros_like(tensor.to_local()), tensor._spec, requires_grad=False)
+    if hollow.is_in_use and not placements.is_spmd():  # The model may be larger than this machine.
+        _C.assign(made := torch.empty_like(tensor), hollow.zeros(Layout.of(tensor).spec))
+        return made
     return torch.empty_like(tensor).copy_(torch.zeros((), dtype=tensor.dtype, device="cpu"))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from torch_xlaplugin._torch.optimizers import step_counts
-from torch_xlaplugin._torch.optimizers.groups import Tensors
+from torch_xlaplugin._torch.optimizers.groups import Tensors, local_shards
 
 # Eager rounds half precision after each operator, and the fused form would not.
 _DTYPES = (torch.float32, torch.float64)
@@ -41,7 +41,8 @@ def _step(tensors: tuple[Tensors, ...], options: dict[str, Any], *more: str) -> 
 
 def default_step(theirs: Callable[..., None], *tensors: Tensors, **options: Any) -> None:
     params, steps = tensors[0], tensors[-1]
-    is_plain, capturable = _is_plain(params, options), options["capturable"]
+    local = local_shards(tensors)
+    is_plain, capturable = bool(local) and _is_plain(params, options), options["capturable"]
     if is_plain and capturable and step_counts.are_packed(steps, params[0].device):
         step_counts.advance(steps, None)
     elif is_plain and not (capturable or torch.is_tensor(options["lr"])) and _on_host(steps):
@@ -49,7 +50,7 @@ def default_step(theirs: Callable[..., None], *tensors: Tensors, **options: Any)
         torch._foreach_add_(steps, torch.ones((), device="cpu"), alpha=1.0)
     else:
         return theirs(*tensors, **options)
-    _step(tensors, options)
+    _step(local, options)
     # Unlike the operators that it stands for, it does not tell autograd what it changed.
     torch.autograd.graph.increment_version(params)
 

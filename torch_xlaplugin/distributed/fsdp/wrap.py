@@ -1,4 +1,4 @@
-"""Policies that pick the submodules to shard. They are torch's own."""
+"""Policies that pick the submodules to wrap, which are torch's own, and their use."""
 
 from torch.distributed.fsdp.wrap import (
     always_wrap_policy,
@@ -7,9 +7,12 @@ from torch.distributed.fsdp.wrap import (
     transformer_auto_wrap_policy,
 )
 
+from torch_xlaplugin._distributed.full_sharding import recursive_wrap
+
 __all__ = [
     "always_wrap_policy",
     "lambda_auto_wrap_policy",
+    "recursive_wrap",
     "size_based_auto_wrap_policy",
     "transformer_auto_wrap_policy",
 ]

@@ -1,0 +1,105 @@
+"""Small state travels in one buffer, and nothing else can tell."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import XLA, assert_close, running, samples, twins
+from torch import nn
+
+import torch_xlaplugin
+from torch_xlaplugin._executor import bundles
+
+
+class Training:
+    def __init__(self, model):
+        self.model, self.optimizer = model, torch.optim.Adam(model.parameters(), 0.01)
+        self.device = next(model.parameters()).device
+
+    def step(self, label=1):
+        x, y = torch.linspace(-1, 1, 8, dtype=torch.float64).view(2, 4), torch.tensor([0, label])
+        self.optimizer.zero_grad()
+        F.cross_entropy(self.model(x.to(self.device)), y.to(self.device)).backward()
+        self.optimizer.step()
+        torch_xlaplugin.sync(wait=True)
+
+    def state(self):
+        return self.model.state_dict(), self.optimizer.state_dict()["state"]
+
+
+@pytest.fixture
+def both():
+    return list(map(Training, twins(nn.Sequential(*(nn.Linear(4, 4) for _ in range(4))).double())))
+
+
+def test_a_step_that_follows_itself_joins_its_state_once(both):
+    with mock.patch.object(bundles, "_join", wraps=bundles._join) as join:
+        for training in both * 4:
+            training.step()
+    assert (join.call_count, len(join.call_args[0][0]), samples("CompileTime")) == (1, 24, 1)
+    assert_close(both[1].state(), both[0].state())
+
+
+def read(model):
+    return model[0].bias.tolist()
+
+
+def evaluate(model):
+    return model(torch.ones_like(model[0].weight)).sum().item()
+
+
+def interpret(model):
+    with running("interpret"):
+        return evaluate(model)
+
+
+def overwrite(model):
+    return model[1].bias.data.mul_(0.5).clone()
+
+
+def keep(model):
+    return model[2].weight.detach().clone()
+
+
+def swap(model):
+    model[0].bias.data, model[1].bias.data = model[1].bias.data, model[0].bias.data
+
+
+@pytest.mark.parametrize("between", [read, evaluate, interpret, overwrite, keep, swap])
+def test_whatever_comes_between_steps(both, between):
+    def run(training):
+        seen = []
+        for _ in range(3):
+            training.step()
+            seen.append(between(training.model))
+        return seen, training.state()
+
+    assert_close(run(both[1]), run(both[0]))
+
+
+def test_a_failed_step_leaves_every_member_as_it_was(both):
+    for training in both:
+        training.step()
+        with pytest.raises(IndexError):
+            training.step(label=9)
+        training.step()
+    assert_close(both[1].state(), both[0].state())
+
+
+def test_a_spoiled_input_overwrites_no_member():
+    state = [torch.full((3,), float(i)).to(XLA) for i in range(20)]
+
+    def add(amount):
+        for tensor in state:
+            tensor += amount
+        torch_xlaplugin.sync(wait=True)
+
+    table = torch.ones(2).to(XLA)
+    add(torch.ones(1).to(XLA))
+    spoiled = table[torch.tensor([5]).to(XLA)]
+    with pytest.raises(IndexError):
+        torch_xlaplugin.sync(wait=True)
+    with pytest.raises(IndexError):
+        add(spoiled)
+    assert [tensor[0].item() for tensor in state] == list(range(1, 21))

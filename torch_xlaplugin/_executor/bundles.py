@@ -1,0 +1,93 @@
+"""Small values that a step overwrites, such as biases and their moments, travel in one buffer.
+
+jaxlib spends about 4 us on each buffer that a run takes or gives. While one program follows itself,
+its bundle goes from run to run. Anything else that wants a member takes the bundle apart.
+"""
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from torch_xlaplugin._lowering import native
+from torch_xlaplugin._lowering.graph import Graph
+
+_MIN_MEMBERS = 16
+_MAX_MEMBER_BYTES = 1 << 14  # To copy more in and out takes as long as jaxlib would.
+
+Shapes = tuple[tuple[int, ...], ...]
+Step = Callable[..., Sequence[jax.Array]]
+
+_split = jax.jit(native.split, static_argnums=1)
+_join = jax.jit(native.join)
+
+
+class Bundle:
+    """csrc/python/launch.cpp keeps it in the place of each member's buffer."""
+
+    def __init__(self, array: jax.Array, shapes: Shapes) -> None:
+        self.array, self._shapes = array, shapes
+
+    def __len__(self) -> int:
+        return len(self._shapes)
+
+    @functools.cached_property
+    def members(self) -> Sequence[jax.Array]:
+        if isinstance(self.array, jax.Array) and self.array.is_deleted():
+            return [self.array] * len(self)  # A run has taken it, and failed.
+        with jax.enable_x64(True):
+            return _split(self.array, self._shapes)
+
+
+class Bundling:
+    """Which of a graph's values are members. Its program takes and gives the bundle first."""
+
+    def __init__(self, graph: Graph, outputs: list[int]) -> None:
+        self.outputs = outputs
+        self.inputs = [graph.donated[output] for output in outputs]
+        self.shapes = tuple(graph.inputs[index].shape for index in self.inputs)
+        size, dtype = sum(map(math.prod, self.shapes)), graph.inputs[self.inputs[0]].dtype
+        self.specs = [jax.ShapeDtypeStruct([size], dtype), *_without(graph.inputs, self.inputs)]
+        places = _without(range(len(graph.inputs)), self.inputs)
+        donated = set(graph.donated)
+        self.donated = [0, *(1 + place for place, i in enumerate(places) if i in donated)]
+
+    def wrap(self, step: Step) -> Step:
+        @functools.wraps(step)
+        def bundled(bundle: jax.Array, *others: jax.Array) -> Sequence[jax.Array]:
+            outputs = step(*_with(others, self.inputs, native.split(bundle, self.shapes)))
+            members = [outputs[index] for index in self.outputs]
+            return native.join(members), *_without(outputs, self.outputs)
+
+        return bundled
+
+    def arguments(self, inputs: list[Any], device: Any) -> list[Any]:
+        with jax.default_device(device):
+            return [_join([inputs[i] for i in self.inputs]), *_without(inputs, self.inputs)]
+
+    def taken_apart(self, results: Sequence[jax.Array]) -> list[jax.Array]:
+        return _with(results[1:], self.outputs, Bundle(results[0], self.shapes).members)
+
+
+def _without(items: Sequence[Any], positions: list[int]) -> list[Any]:
+    dropped = set(positions)
+    return [item for position, item in enumerate(items) if position not in dropped]
+
+
+def _with(others: Sequence[Any], positions: list[int], members: Sequence[Any]) -> list[Any]:
+    items = list(others)
+    for position, member in zip(positions, members, strict=True):
+        items.insert(position, member)
+    return items
+
+
+def choose(graph: Graph) -> Bundling | None:
+    by_dtype = collections.defaultdict(list)
+    for output, spec in enumerate(graph.inputs[index] for index in graph.donated):
+        if 0 < spec.size * spec.dtype.itemsize <= _MAX_MEMBER_BYTES:
+            by_dtype[spec.dtype].append(output)
+    outputs = max(by_dtype.values(), key=len, default=[])
+    return Bundling(graph, outputs) if len(outputs) >= _MIN_MEMBERS else None

@@ -1,0 +1,85 @@
+"""The sizes that a program leaves open, as torch, JAX and a saved program each write them."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import sympy
+import torch
+from torch.export import ExportedProgram
+
+from torch_xlaplugin_loader._program import Dimension, Range, Size
+
+_FUNCTIONS: dict[str, Any] = {
+    "Add": lambda *terms: sum(terms),
+    "Mul": lambda *factors: math.prod(factors),
+    "Pow": pow,
+    "FloorDiv": lambda a, b: a // b,
+    "CleanDiv": lambda a, b: a // b,
+    "Mod": lambda a, b: a % b,
+    "PythonMod": lambda a, b: a % b,
+    "Max": lambda *items: functools.reduce(jax.core.max_dim, items),
+    "Min": lambda *items: functools.reduce(jax.core.min_dim, items),
+}
+
+
+def _expression(size: Any) -> Any:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def is_open(value: Any) -> bool:
+    """Of a traced tensor or number."""
+    sizes = value.shape if isinstance(value, torch.Tensor) else [value]
+    return any(isinstance(size, torch.SymInt) and size.node.expr.free_symbols for size in sizes)
+
+
+def refuse_conditions(exported: ExportedProgram) -> None:
+    """`Dim.AUTO` and `Dim.DYNAMIC` let a trace hold for only some sizes within their ranges."""
+    values = (node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder"))
+    size: Any = next(n for x in values if torch.is_tensor(x) for n in x.shape if is_open(n))
+    if conditions := size.node.shape_env.get_nontrivial_guards():
+        raise NotImplementedError(
+            f"The program holds only where {' and '.join(map(str, conditions))}, and a saved one "
+            "keeps just a range for each size. Give those with torch.export.Dim(name, min=, max=)."
+        )
+
+
+class Sizes:
+    """Those of the inputs. They are named s0, s1 and so on, since torch's own names vary."""
+
+    def __init__(self, exported: ExportedProgram, inputs: list[torch.Tensor]) -> None:
+        used = (symbol for x in inputs for n in x.shape for symbol in _expression(n).free_symbols)
+        self._names = {symbol: f"s{i}" for i, symbol in enumerate(dict.fromkeys(used))}
+        self.ranges: dict[str, Range] = {}
+        for symbol, name in self._names.items():
+            known = exported.range_constraints.get(symbol)
+            low, high = (known.lower, known.upper) if known else (1, None)
+            # torch traces with sizes of at least 2, and lets the program run with smaller ones.
+            high = int(high) if isinstance(high, sympy.Integer) else None
+            self.ranges[name] = Range(int(low) if low > 2 else 1, high)
+        bounds = [f"{name} >= {low}" for name, (low, _) in self.ranges.items() if low > 1]
+        bounds += [f"{name} <= {high}" for name, (_, high) in self.ranges.items() if high]
+        dims = jax.export.symbolic_shape(", ".join(self.ranges), constraints=bounds)
+        self._dims = dict(zip(self._names, dims, strict=True))
+
+    def _convert(self, expression: Any) -> Any:
+        if expression.is_Integer:
+            return int(expression)
+        if expression in self._dims:
+            return self._dims[expression]
+        if function := _FUNCTIONS.get(type(expression).__name__):
+            return function(*map(self._convert, expression.args))
+        raise NotImplementedError(f"its size {expression} does not follow from the inputs' shapes")
+
+    def for_jax(self, size: Any) -> Any:
+        return self._convert(_expression(size))
+
+    def of_input(self, size: Any) -> Size:
+        if not (symbols := (expression := _expression(size)).free_symbols):
+            return int(expression)
+        symbol = next(iter(symbols))
+        times, plus = expression.coeff(symbol, 1), expression.coeff(symbol, 0)
+        if not (times.is_Integer and plus.is_Integer and expression == times * symbol + plus):
+            raise NotImplementedError(f"An input has the size {expression}, and not a * size + b.")
+        return Dimension(self._names[symbol], int(times), int(plus))

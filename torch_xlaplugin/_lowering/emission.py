@@ -1,0 +1,114 @@
+"""The walk that turns a graph's nodes into JAX calls."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from torch_xlaplugin._lowering import chains, loops, manual, native, recomputation
+from torch_xlaplugin._lowering.arithmetic_guards import settled
+from torch_xlaplugin._lowering.call import Call, Scalars
+from torch_xlaplugin._lowering.collectives import COLLECTIVE
+from torch_xlaplugin._lowering.nodes import Node
+from torch_xlaplugin._lowering.spoilage import Spoilage
+from torch_xlaplugin._lowering.storage import Restore
+
+# These end in a library's kernel, or start with one, and nothing is rewritten across that.
+_GIVE_PRODUCTS = re.compile(r"aten::(b?mm|convolution(_backward)?|_scaled_dot_product_.*)")
+_TAKE_FACTORS = re.compile(rf"{_GIVE_PRODUCTS.pattern}|aten::(addmm|baddbmm)")
+
+_choose = jax.jit(jax.lax.select)
+
+
+def _is_large_sum(call: Call) -> bool:
+    """Its operand is stored before it is summed, and a guard would store it a second time."""
+    if call.name != "aten::sum" or not (call.operands and call.results):
+        return False
+    return call.operands[0].size > max(native.MAX_SMALL_SUM, 32 * call.results[0].size)
+
+
+class Walk(NamedTuple):
+    spoilage: Spoilage
+    numbered: bool = False
+    guarded: bool = True
+
+    def emit(
+        self,
+        nodes: Sequence[Node],
+        outputs: Sequence[int],
+        known: Mapping[int, Array],
+        scalars: Scalars,
+    ) -> tuple[list[Array], list[Array]]:
+        values: dict[int, Array | loops.Row] = dict(known)
+        failures: list[Array] = []
+        # Values that are the bare result of arithmetic. Their readers get them settled.
+        unsettled: set[int] = set()
+        array = lambda value: loops.array_of(values[value])  # noqa: E731
+        settle = functools.cache(lambda value: settled(array(value)))
+
+        parts: Sequence[Node | loops.Loop] = nodes
+        to_store: set[int] = set()
+        barriers: dict[int, list[int]] = {}
+        on_shards = manual.readers(nodes)
+        if self.guarded:
+            nodes, same = loops.without_repeated_reads(nodes, scalars)
+            outputs = [same.get(value, value) for value in outputs]
+            to_store = chains.ends(nodes, _TAKE_FACTORS)
+            barriers = recomputation.barriers(nodes, _TAKE_FACTORS)
+
+            def is_fixed(node: Node) -> bool:
+                is_ordered = node.number in barriers or node.call.name == COLLECTIVE.name()
+                return is_ordered or isinstance(node.call, Restore) or bool(on_shards)
+
+            held = [value for group in barriers.values() for value in group]
+            parts = list(loops.find(nodes, [*outputs, *held], is_fixed))
+
+        singly = {*outputs, *(v for p in parts if isinstance(p, Node) for v in p.operands)}
+
+        @functools.cache
+        def any_failed(after: int) -> Array:
+            last = self.spoilage.checking[after - 1]
+            count = sum(len(node.call.checks) for node in nodes if node.number <= last)
+            return jnp.stack(failures[:count]).any()
+
+        for node in parts:
+            if isinstance(node, loops.Loop):
+                body = functools.partial(self.emit, node.body)
+                made, failed = loops.emit(node, values, scalars, body, singly)
+                values |= made
+                failures += failed
+                continue
+            call, operands = node.call, list(map(array, node.operands))
+            if group := barriers.get(node.number):
+                passed = dict(zip(group, native.barrier(list(map(array, group))), strict=True))
+                operands = [passed.get(v, x) for v, x in zip(node.operands, operands, strict=True)]
+                values[group[-1]] = passed[group[-1]]  # A barrier does not wait for what is unused.
+            if isinstance(call, Restore):
+                chooses = self.spoilage.is_worthwhile(node.operands[0], call)
+                chosen = _choose(any_failed(call.after), *operands) if chooses else operands[1]
+                values[node.results[0]] = chosen
+                continue
+            scope = jax.named_scope(f"node{node.number}")
+            with scope if self.numbered else contextlib.nullcontext():
+                if isinstance(call, Call):
+                    computes = not _GIVE_PRODUCTS.fullmatch(call.name)
+                    if not (_TAKE_FACTORS.fullmatch(call.name) or _is_large_sum(call)):
+                        pairs = zip(node.operands, operands, strict=True)
+                        operands = [settle(v) if v in unsettled else x for v, x in pairs]
+                else:
+                    computes = any(v in unsettled for v in node.operands)
+                if factors := on_shards.get(node.number):
+                    results, failed = manual.emit(node, factors, operands, scalars[node.scalars])
+                else:
+                    results, failed = call.emit(operands, scalars[node.scalars])
+            if computes and self.guarded:
+                unsettled |= set(node.results)
+            pairs = zip(node.results, results, strict=True)
+            values |= {v: chains.stored(x) if v in to_store else x for v, x in pairs}
+            failures += failed
+        return list(map(array, outputs)), failures

@@ -1,0 +1,137 @@
+"""Products with weights of 4 or 8 bits."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import torch
+from jax import Array, ShapeDtypeStruct, lax
+
+from torch_xlaplugin._lowering import native
+from torch_xlaplugin._lowering.ops.products import wide_product
+from torch_xlaplugin._lowering.registry import Precision, aten, infers, lowers, rewrites
+from torch_xlaplugin._lowering.specs import NotLowerable, cast
+
+# With so few rows, the time goes to fetching the weight, which ATen's kernel does not widen first.
+_MAX_ROWS_FOR_ATEN = 8
+_COLUMNS_FOR_A_THREAD = 256
+
+# CUDA's packing, which checkpoints hold, has 8 columns of 32 numbers in a block of 32 words.
+# Numbers lie as (column tile, column, outer tile, inner tile, eighth, pair, half of a byte),
+# and the fields of words as (column tile, outer tile, column, pair, inner tile, half, eighth).
+_TO_WORDS = 0, 2, 1, 5, 3, 6, 4
+_FROM_WORDS = 0, 2, 1, 4, 6, 3, 5
+
+
+@lowers(aten._weight_int8pack_mm)
+def int8_product(x: Array, weight: Array, scales: Array, *, precision: Precision) -> Array:
+    def portable(x: Array, weight: Array, scales: Array) -> list[Array]:
+        product = wide_product(x, cast(weight, x.dtype).T, precision, (False, True))
+        return [cast(product * cast(scales, product.dtype), x.dtype)]
+
+    def by_aten(x: Array, weight: Array, scales: Array) -> list[Array]:
+        operands = [native.operand(x), native.Stored(weight, 0), native.operand(scales, 0)]
+        results = {0: native.result(ShapeDtypeStruct((len(x), len(weight)), x.dtype), 1)}
+        slices = len(weight) // _COLUMNS_FOR_A_THREAD
+        return [
+            cast(
+                native.call_aten(aten._weight_int8pack_mm.default, operands, results, slices)[0],
+                x.dtype,
+            )
+        ]
+
+    suits = len(x) <= _MAX_ROWS_FOR_ATEN and x.size and x.shape[1] % 16 == 0
+    return native.by_platform([x, weight, scales], portable, cpu=by_aten if suits else None)[0]
+
+
+@lowers(aten._int_mm.default)
+def integer_product(a: Array, b: Array) -> Array:
+    if a.dtype != b.dtype:
+        a, b = a.astype(jnp.int32), b.astype(jnp.int32)
+    return lax.dot(a, b, preferred_element_type=jnp.int32)
+
+
+@lowers(aten._scaled_mm.default, probe=False)
+def scaled_product(
+    a: Array,
+    b: Array,
+    of_a: Array,
+    of_b: Array,
+    bias: Array | None,
+    of_result: Array | None,
+    dtype: Any,
+    is_fast: bool,
+    *,
+    precision: Precision,
+) -> Array:
+    by_rows = of_a.shape == (len(a), 1) and of_b.shape == (1, b.shape[1])
+    if not (by_rows or of_a.size == of_b.size == 1) or a.shape[1] != len(b):
+        raise NotLowerable  # There is a scale for each block.
+    # bfloat16 holds every float8 number.
+    y = wide_product(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), precision, (False, True))
+    y = y * of_a.reshape(-1, 1) * of_b.reshape(1, -1)
+    y = y if bias is None else y + cast(bias, y.dtype).ravel()
+    return y if of_result is None else y / of_result.reshape(())
+
+
+def _shifts() -> Array:
+    return 4 * jnp.arange(8, dtype=jnp.uint32)
+
+
+@lowers(aten._convert_weight_to_int4pack, probe=False)
+def pack_int4(pairs: Array, inner: int) -> Array:
+    """The high half of each byte comes first."""
+    rows = len(pairs)
+    numbers = jnp.stack([pairs >> 4, pairs & 15], -1).reshape(rows // 8, 8, -1, inner // 2, 4, 4, 2)
+    fields = numbers.transpose(_TO_WORDS).reshape(rows // 8, -1, 32, inner // 2, 8)
+    words = (fields.astype(jnp.uint32) << _shifts()).sum(-1, dtype=jnp.uint32)
+    return lax.bitcast_convert_type(words, jnp.int32)
+
+
+@lowers(aten._weight_int4pack_mm, probe=False)
+def int4_product(
+    x: Array, words: Array, group: int, affine: Array, *, precision: Precision
+) -> Array:
+    """`affine` has a scale and a zero for each group of a column's numbers."""
+    tiles, outer, _, inner = words.shape
+    columns = 8 * tiles
+    fields = lax.bitcast_convert_type(words, jnp.uint32)[..., None] >> _shifts() & 15
+    numbers = fields.reshape(tiles, outer, 8, 4, inner, 2, 4).transpose(_FROM_WORDS)
+    scale, zero = cast(affine, jnp.float32).T[..., None]
+    weight = (numbers.reshape(columns, -1, group).astype(jnp.float32) - 8) * scale + zero
+    return wide_product(x, cast(weight, x.dtype).reshape(columns, -1).T, precision, (False, True))
+
+
+@infers(aten._weight_int4pack_mm)
+def _(x: torch.Tensor, words: torch.Tensor, *rest: Any) -> torch.Tensor:
+    return x.new_empty(len(x), 8 * len(words))
+
+
+# These two have no CPU kernel to word their errors.
+def _cannot_pack(pairs: Any, inner: int) -> bool:
+    if pairs.dtype != torch.uint8 or len(pairs.shape) != 2 or inner not in (2, 4, 8):
+        return True
+    return bool(pairs.shape[0] % 8 or pairs.shape[1] % (8 * inner))
+
+
+@rewrites(aten._convert_weight_to_int4pack, when=_cannot_pack)
+def _(pairs: torch.Tensor, inner: int) -> None:
+    raise RuntimeError(
+        "_convert_weight_to_int4pack needs 2, 4 or 8 inner tiles, and uint8 of shape "
+        f"(8 m, 8 n inner), but got {inner} and {pairs.dtype}{list(pairs.shape)}."
+    )
+
+
+def _cannot_multiply(x: Any, words: Any, group: int, affine: Any) -> bool:
+    if words.dtype != torch.int32 or len(words.shape) != 4 or words.shape[2] != 32 or group < 1:
+        return True
+    length = 32 * words.shape[1] * words.shape[3]
+    return (x.shape[1:], affine.shape) != ((length,), (length / group, 8 * words.shape[0], 2))
+
+
+@rewrites(aten._weight_int4pack_mm, when=_cannot_multiply)
+def _(x: torch.Tensor, words: torch.Tensor, group: int, affine: torch.Tensor) -> None:
+    raise RuntimeError(
+        "_weight_int4pack_mm needs rows of length k, a packed weight of n columns, and scales of "
+        f"shape (k / {group}, n, 2), but got {list(x.shape)}, {words.dtype}{list(words.shape)} "
+        f"and {list(affine.shape)}."
+    )

@@ -1,0 +1,50 @@
+"""torch's `cond`, `while_loop` and `scan`, each as one node.
+
+What cannot be one, such as a loop that changes its operands in place, is left to torch's kernel.
+That runs the functions in Python, and so words any error of theirs too.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._higher_order_ops.scan import scan_op
+
+from torch_xlaplugin._lowering import control_flow
+from torch_xlaplugin._lowering.scanning import Scan
+
+_log = logging.getLogger("torch_xlaplugin.fallback")
+
+
+def _scan(combine: Any, init: Sequence[Any], xs: Sequence[Any], others: Sequence[Any]) -> Any:
+    is_given: list[bool] = []  # A backward pass has None among its results.
+
+    def turn(carry: Sequence[Any], row: Sequence[Any]) -> Any:
+        results = combine(*carry, *row, *others)
+        is_given.extend(x is not None for x in results[len(init) :])
+        return results[: len(init)], [x for x in results[len(init) :] if x is not None]
+
+    carry, ys = Scan(turn, init, xs, len(xs[0]))(init, xs)
+    remaining = iter(ys)
+    return *carry, *(next(remaining) if given else None for given in is_given)
+
+
+def _register(operator: Any, ours: Callable[..., Any]) -> None:
+    theirs = operator.py_kernels[torch.DispatchKey.CompositeExplicitAutograd]
+
+    @operator.py_impl(torch.DispatchKey.PrivateUse1)
+    @torch.compiler.disable
+    def kernel(*arguments: Any, **options: Any) -> Any:
+        try:
+            with torch.no_grad():  # Autograd has already seen the whole operator.
+                return ours(*arguments, **options)
+        except Exception:
+            _log.debug("%s runs in Python", operator.name(), exc_info=True)
+        return theirs(*arguments, **options)
+
+
+def register() -> None:
+    _register(torch.ops.higher_order.cond, control_flow.cond)
+    _register(torch.ops.higher_order.while_loop, control_flow.while_loop)
+    _register(scan_op, _scan)
