@@ -63,9 +63,8 @@ CALLS = [
     lambda: torch._scaled_mm(
         _float8(16, 32), _float8(16, 32).t(), _x(), _x(), out_dtype=torch.float
     ),
-    lambda: torch._weight_int4pack_mm(
-        _x(2, 32), torch._convert_weight_to_int4pack(_x(8, 16).byte().to("xla"), 2), 32, _x(1, 8, 2)
-    ),
+    lambda: torch._convert_weight_to_int4pack(_x(8, 16).byte(), 2),
+    lambda: torch._weight_int4pack_mm(_x(2, 32), _x(1, 1, 32, 1).int(), 32, _x(1, 8, 2)),
     lambda: aten._jagged_to_padded_dense_forward(_x(3, 2), [_ints(0, 1, 3)], [2]),
     lambda: aten._padded_dense_to_jagged_forward(_x(2, 2, 2), [_ints(0, 1, 3)], 3),
     lambda: torch._convert_indices_from_csr_to_coo(_ints(0, 1, 3), _ints(0, 0, 1)),

@@ -111,3 +111,12 @@ def test_random_bodies_with_irregular_turns(seed):
         return values, kept
 
     assert_like_eager(program, torch.randn(60, 3, dtype=torch.float64))
+
+
+def test_one_large_value_that_is_kept_does_not_keep_every_turns(turns):
+    x = torch.ones(1 << 17).to(XLA)
+    for turn in range(60):
+        x = (x + 1) * 0.5
+        if turn == 30:
+            kept = x
+    assert (x[0].item(), kept[0].item(), turns) == (1, 1, [])

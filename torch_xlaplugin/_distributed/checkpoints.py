@@ -61,7 +61,7 @@ class CheckpointManager:
         self._is_signalled = self._is_preempted = False
         self._handler: Any = None
         if chkpt_on_preemption and threading.current_thread() is threading.main_thread():
-            self._handler = signal.signal(signal.SIGTERM, self._note_signal)
+            self._handler = signal.signal(signal.SIGTERM, self._note_signal) or signal.SIG_DFL
 
     def _note_signal(self, number: int, frame: object) -> None:
         self._is_signalled = True

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import torch
 
 from torch_xlaplugin._lowering import native
 from torch_xlaplugin._lowering.graph import Graph
@@ -35,6 +36,7 @@ class Bundle:
         return len(self._shapes)
 
     @functools.cached_property
+    @torch.compiler.disable
     def members(self) -> Sequence[jax.Array]:
         if isinstance(self.array, jax.Array) and self.array.is_deleted():
             return [self.array] * len(self)  # A run has taken it, and failed.

@@ -21,6 +21,7 @@ from torch_xlaplugin._lowering.nodes import Node
 MIN_TURNS = 12
 _MIN_NODES = 96
 _MAX_PERIOD = 512
+_MAX_MULTIPLE = 4
 _MAX_LAG = 3
 # A loop copies what differs between its turns into tables, and out of them. For a deep model's
 # weights that would double the memory, so a turn may have only this much of them.
@@ -46,6 +47,7 @@ class Loop(NamedTuple):
     sources: list[Column]
     lags: dict[Column, int]  # Of the sources that an earlier turn makes: how much earlier.
     tabled: list[Column]  # Results that are needed afterwards, of all turns.
+    thin: list[Column]  # Those of them of which most values are not.
     final: list[int]  # Others, of the last turn.
 
 
@@ -71,7 +73,13 @@ def _runs(labels: np.ndarray) -> list[tuple[int, int, int]]:
         starts, ends = edges[::2], edges[1::2] + period
         is_long = ends - starts >= max(MIN_TURNS * period, _MIN_NODES)
         runs += zip(starts[is_long].tolist(), itertools.repeat(period), ends[is_long].tolist())
-    return sorted(runs)
+    # A stretch repeats with every multiple of its period, and each would be tried in vain.
+    tries: collections.Counter[tuple[int, int]] = collections.Counter()
+    kept = []
+    for start, period, end in sorted(runs):
+        tries[start, end] += 1
+        kept += [(start, period, end)] * (tries[start, end] <= _MAX_MULTIPLE)
+    return kept
 
 
 def _as_loop(turns: list[Sequence[Node]], is_wanted: Callable[[int], bool]) -> Loop | None:
@@ -98,13 +106,14 @@ def _as_loop(turns: list[Sequence[Node]], is_wanted: Callable[[int], bool]) -> L
             operands.append(~sources.setdefault(column, len(sources)))
         body.append(alike[-1]._replace(operands=operands))
     tabled = [column for column in results if any(map(is_wanted, column[:-1]))]
+    thin = [column for column in tabled if 2 * sum(map(is_wanted, column)) < len(column)]
     final = [column[-1] for column in results if is_wanted(column[-1]) and column not in tabled]
     # Turns that hand nothing on, like an optimizer's, would only be stacked and taken apart again.
-    return Loop(turns, body, list(sources), lags, tabled, final) if lags else None
+    return Loop(turns, body, list(sources), lags, tabled, thin, final) if lags else None
 
 
 def _copied_bytes(loop: Loop, tables: Mapping[int, int]) -> tuple[int, int]:
-    """Of a turn's operands that lie in no one table yet, and of the results that it adds to one."""
+    """What a turn copies only because of the loop, and all that it adds to tables."""
     specs: dict[int, ShapeDtypeStruct] = {}
     for node in loop.body:
         specs |= zip(
@@ -115,7 +124,7 @@ def _copied_bytes(loop: Loop, tables: Mapping[int, int]) -> tuple[int, int]:
         for index, column in enumerate(loop.sources)
         if column not in loop.lags and len({tables.get(v, v) for v in column}) > 1
     ]
-    groups = loose, [column[-1] for column in loop.tabled]
+    groups = [*loose, *(c[-1] for c in loop.thin)], [c[-1] for c in loop.tabled]
     taken, given = (sum(specs[v].size * specs[v].dtype.itemsize for v in g) for g in groups)
     return taken, given
 
@@ -214,7 +223,8 @@ def emit(
         return last[[v for node in makers[value] for v in node.results].index(value)]
 
     handed_on = [in_body(column[-1]) for column in loop.lags]
-    wanted = [*handed_on, *loop.final, *(column[-1] for column in loop.tabled)]
+    last_only = [value for value in loop.final if value not in handed_on]
+    wanted = [*handed_on, *last_only, *(column[-1] for column in loop.tabled)]
 
     def turn(carried: Any, own: Any) -> Any:
         queues, (rows, numbers) = carried[0], own
@@ -230,14 +240,15 @@ def emit(
         made = dict(zip(wanted, arrays, strict=True))
         queues = [[*queue[1:], made[v]] for queue, v in zip(queues, handed_on, strict=True)]
         kept = [made[column[-1]] for column in loop.tabled]
-        return (queues, [made[value] for value in loop.final]), (kept, failures)
+        return (queues, [made[value] for value in last_only]), (kept, failures)
 
     specs = {v: spec for n in loop.body for v, spec in zip(n.results, n.call.results, strict=True)}
     queues = [[array_of(values[v]) for v in column[:lag]] for column, lag in loop.lags.items()]
-    blanks = [lax.full(specs[value].shape, 0, specs[value].dtype) for value in loop.final]
+    blanks = [lax.full(specs[value].shape, 0, specs[value].dtype) for value in last_only]
     own = [rows for _, rows in tables.values()], _differing_scalars(loop, scalars)
-    (_, final), (kept, flags) = lax.scan(turn, (queues, blanks), own, count)
-    made: dict[int, Array | Row] = dict(zip(loop.final, final, strict=True))
+    (queues, final), (kept, flags) = lax.scan(turn, (queues, blanks), own, count)
+    made: dict[int, Array | Row] = dict(zip(last_only, final, strict=True))
+    made |= {value: queue[-1] for value, queue in zip(handed_on, queues, strict=True)}
     for column, table in zip(loop.tabled, kept, strict=True):
         is_taken_apart = 2 * len(singly.intersection(column)) > count
         rows = native.split(table, [table.shape[1:]] * count) if is_taken_apart else [None] * count

@@ -22,6 +22,8 @@ _OWN = torch.ops.xlaplugin
 
 # Of one image. With fewer, its product is too narrow.
 _MIN_POSITIONS = 64
+# Of all the windows over one input channel. With more, the work is a matrix product's.
+_MAX_TAPS = 1024
 
 
 class Window(NamedTuple):
@@ -204,12 +206,9 @@ def cpu_form(
     positions = math.prod(shape) // shape[1]
     plain = window.groups == 1 and not window.transposed and math.prod(weight.shape[2:]) <= 27
     is_by_batch = len(x) >= threads.count() and not window.transposed
-    if (
-        weight.shape[1] == 1
-        and x.ndim <= 4
-        and widened(x.dtype) == jnp.float32
-        and not window.transposed
-    ):
+    is_light = len(weight) == window.groups or weight.size <= _MAX_TAPS * window.groups
+    is_planar = x.ndim <= 4 and widened(x.dtype) == jnp.float32 and not window.transposed
+    if weight.shape[1] == 1 and is_light and is_planar:
         return Depthwise(window)
     # With fewer positions than output channels, the weight is larger than its columns.
     if plain and positions <= shape[1]:
