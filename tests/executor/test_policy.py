@@ -217,6 +217,26 @@ def test_exit_does_not_wait_for_a_compile_and_debug_output_says_why_steps_are_in
         assert f"Interpreted 1 operators, because {why}" in run.stderr
 
 
+def test_exit_is_clean_while_a_compile_is_inside_jaxs_python():
+    program = """
+        import threading, jax, torch, torch_xlaplugin as xla
+        from torch_xlaplugin._executor import compiler
+
+        def lower_for_ever(*_):
+            while True:
+                jax.jit(lambda x: sum(x * n for n in range(99))).lower(1.0)
+                has_begun.set()
+
+        has_begun, compiler.builder = threading.Event(), lower_for_ever
+        x = torch.zeros(3).to("xla")
+        for _ in range(8):
+            x += 1
+            xla.sync()
+        has_begun.wait()
+    """
+    assert "Traceback" not in run_python(program, XLA_EXECUTION="").stderr
+
+
 def test_the_way_is_read_as_people_type_it(monkeypatch):
     xla.runtime.set_execution(" Interpret")
     assert xla.runtime.execution() == "interpret"

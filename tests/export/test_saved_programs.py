@@ -198,7 +198,7 @@ def _with_lapack(manifest, members):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda manifest, _: manifest.update(version=2), "version 2, and .* up to version 1. Up"),
+        (lambda manifest, _: manifest.update(version=3), "version 3, and .* up to version 2. Up"),
         (lambda manifest, _: manifest.update(format="other"), "not a program that"),
         (lambda manifest, _: manifest.update(random=False), "does not describe its program"),
         (lambda manifest, _: manifest.update(result={"kind": "array", "index": 9}), "is damaged"),

@@ -78,30 +78,17 @@ def test_mixing_devices_is_refused(mix):
             mix(torch.ones(2, 2, device=first), torch.ones(2, 2, device=second))
 
 
-def _sparse_gradient(x):
-    F.embedding(torch.tensor([0], device=XLA), x.requires_grad_(), sparse=True).sum().backward()
-
-
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     "make",
     [
-        lambda x: x.to_sparse(),
-        lambda x: x.to_sparse_csr(),
-        lambda x: x.cpu().to_sparse().to(XLA),
-        lambda x: x.cpu().to_sparse_csr().to(XLA) @ x,
-        lambda x: x.cpu().to_sparse_csr().to(XLA).to_dense(),
-        lambda x: torch.sparse_coo_tensor([[0]], [1.0], (2,), device=XLA),
-        lambda x: torch.zeros(2, 2, layout=torch.sparse_coo, device=XLA),
-        lambda x: x.cpu().to_sparse() @ x,
-        _sparse_gradient,
         lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8),
         lambda x: torch.quantize_per_tensor(x.cpu(), 0.1, 0, torch.qint8).to(XLA),
         lambda x: torch.empty(2, dtype=torch.qint8, device=XLA),
         lambda x: torch.nested.nested_tensor([x, x[:1]]),
     ],
 )
-def test_sparse_quantized_and_nested_tensors_are_refused(make):
-    with pytest.raises(NotImplementedError, match="only dense tensors"):
+def test_quantized_and_strided_nested_tensors_are_refused(make):
+    with pytest.raises(NotImplementedError, match="quantized or (strided )?nested"):
         make(torch.eye(2).to(XLA))
     xla.sync(wait=True)

@@ -96,6 +96,7 @@ def test_arithmetic_and_conversions():
         results += [
             dense.sparse_mask(a.coalesce()),
             a.to_sparse_csr().to_sparse(),
+            dense.to_sparse_csr(),
             a.clone().zero_(),
         ]
         merged = a.coalesce()

@@ -47,6 +47,8 @@ _DETERMINISTIC_CUDA_OPTIONS = {
     "xla_gpu_enable_scatter_determinism_expander": True,
 }
 
+_THREAD = "xla-compile"
+_SECONDS_TO_STOP = 5
 _CACHE_FORMAT = 1
 QUIET_SECONDS = 5
 _MIN_NODES_TO_TRIM = 10
@@ -169,6 +171,8 @@ def start(
                 compiled.set_result(builder(target, constants, packs))
         except Exception as error:
             compiled.set_exception(error)
+        except SystemExit:
+            compiled.set_exception(RuntimeError("The process is exiting."))
         finally:
             running.discard(compiled)
 
@@ -176,10 +180,29 @@ def start(
     # Ctrl-C cannot interrupt a compile on the main thread, but it can interrupt the wait for one.
     main = threading.main_thread()
     if (in_background or threading.current_thread() is main) and main.is_alive():
-        threading.Thread(target=run, name="xla-compile", daemon=True).start()
+        threading.Thread(target=run, name=_THREAD, daemon=True).start()
     else:
         run()
     return compiled
+
+
+def stop_all() -> bool:
+    """At exit. Says whether a thread is left inside XLA's compiler, which cannot be interrupted.
+
+    Python ends such threads where they stand, and halfway through JAX's Python that is a crash.
+    """
+    deadline = time.monotonic() + _SECONDS_TO_STOP
+    while left := [t.ident for t in threading.enumerate() if t.name == _THREAD and t.ident]:
+        for ident in left:
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                ctypes.c_ulong(ident), ctypes.py_object(SystemExit)
+            )
+        time.sleep(0.02)
+        frames = sys._current_frames()
+        names = {frames[ident].f_code.co_name for ident in left if ident in frames}
+        if names == {"backend_compile_and_load"} or time.monotonic() > deadline:
+            return True
+    return False
 
 
 def finish(compiled: Future[Compiled], graph: Graph) -> Compiled:

@@ -341,8 +341,12 @@ def download(whole: torch.Tensor, shape: tuple[int, ...]) -> np.ndarray:
 
 @atexit.register
 def _shut_down() -> None:
-    if client.is_forked() or compiler.running:
-        ours = (m for name, m in sys.modules.items() if name.startswith(("jax", "torch_xlaplugin")))
+    if client.is_forked() or compiler.stop_all():
+        ours = (
+            m
+            for name, m in sys.modules.copy().items()
+            if name.startswith(("jax", "torch_xlaplugin"))
+        )
         _C.abandon_at_exit([vars(module).copy() for module in ours])
     if client.is_forked():
         return

@@ -47,8 +47,9 @@ def suits(op: OpOverload) -> bool:
 
 
 def _check(item: Argument) -> None:
-    is_plain = item is None or isinstance(item, int | float | str | torch.dtype | torch.device)
-    if not (is_plain or (isinstance(item, Operand | Number) and item.dtype in JAX_DTYPES)):
+    is_plain = item is None or isinstance(item, int | float | str | torch.device)
+    dtype = item.dtype if isinstance(item, Operand | Number) else item
+    if not (is_plain or (isinstance(dtype, torch.dtype) and dtype in JAX_DTYPES)):
         raise NotLowerable(f"A call inside a program cannot take {item}")
 
 
