@@ -50,10 +50,17 @@ def scanned(depth: int) -> Case:
     return layers, lambda: scan_layers(layers, x)
 
 
-CASES = {lstm: (10, 100), cells: (10, 100), mlp: (8, 80), scanned: (4, 48)}
+# With two lengths, and whether the step includes AdamW's.
+CASES = [
+    (lstm, (10, 100), True),
+    (cells, (10, 100), True),
+    (mlp, (8, 80), True),
+    (scanned, (4, 48), False),
+    (scanned, (4, 48), True),
+]
 
 
-def first_step(case: Callable[[int], Case], length: int) -> tuple[float, float]:
+def first_step(case: Callable[[int], Case], length: int, updates: bool) -> tuple[float, float]:
     """Seconds, and megabytes beyond an idle runtime."""
     model, forward = case(length)
     optimizer = torch.optim.AdamW(model.to("xla").parameters())
@@ -61,24 +68,25 @@ def first_step(case: Callable[[int], Case], length: int) -> tuple[float, float]:
     worker.forget_peak_memory()
     baseline, start = worker.peak_data_mb(), time.perf_counter()
     forward().square().mean().backward()
-    optimizer.step()
+    if updates:
+        optimizer.step()
     torch_xlaplugin.sync(wait=True)
     return time.perf_counter() - start, worker.peak_data_mb() - baseline
 
 
-def alone(case: Callable[[int], Case], length: int) -> tuple[float, float]:
+def alone(case: Callable[[int], Case], length: int, updates: bool) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as cache:
         os.environ.update(XLA_EXECUTION="compile", XLA_PERSISTENT_CACHE_PATH=cache)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            return pool.submit(first_step, case, length).result()
+            return pool.submit(first_step, case, length, updates).result()
 
 
 def main() -> None:
-    for case, lengths in CASES.items():
-        (short, _), (long, megabytes) = (alone(case, length) for length in lengths)
+    for case, lengths, updates in CASES:
+        (short, _), (long, megabytes) = (alone(case, length, updates) for length in lengths)
         sizes = "{} and {}".format(*lengths)
         figures = f"{short:.1f} and {long:.1f} | {long / short:.1f} | {megabytes:.0f}"
-        print(f"| {case.__name__} | {sizes} | {figures} |", flush=True)
+        print(f"| {case.__name__} | {updates} | {sizes} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

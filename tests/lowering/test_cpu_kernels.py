@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 import torch_xlaplugin
 from torch_xlaplugin._base import processor, threads
 from torch_xlaplugin._executor import programs
+from torch_xlaplugin.amp import GradScaler, syncfree
 
 
 def with_gradients(function):
@@ -190,3 +191,16 @@ def test_a_long_chain_is_not_computed_anew_for_each_reader():
         return program.compiled.result().as_text().count(" multiply(")
 
     assert chain(60) <= 4 * chain(20)
+
+
+def test_a_scalers_verdict_is_not_worked_out_again_in_each_parameters_kernel():
+    params = [torch.ones(size).to(XLA).requires_grad_() for size in range(2, 32)]
+    optimizer, scaler = syncfree.AdamW(params), GradScaler()
+    for param in params:
+        param.grad = torch.ones(param.shape).to(XLA)
+    scaler.scale(torch.ones(()).to(XLA))
+    scaler.step(optimizer)
+    torch_xlaplugin.sync()
+    text = next(reversed(programs._programs.values())).compiled.result().as_text()
+    operands = re.findall(r"= f32\[\d+\]\S* fusion\((.*?)\), kind", text)
+    assert 0 < max(each.count("%") for each in operands) < 20

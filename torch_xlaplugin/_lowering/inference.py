@@ -124,7 +124,8 @@ def _fewer_rows(op: OpOverload, arguments: Arguments) -> dict[int, int]:
         return Operand(like.shape, like.strides, item.dtype, item.index)
 
     try:
-        return sizes if sizes and infer(op, map_leaves(shrunk, arguments)) else {}
+        with warnings.catch_warnings(action="ignore"):  # They would be about made-up shapes.
+            return sizes if sizes and infer(op, map_leaves(shrunk, arguments)) else {}
     except Objection:
         return {}
 

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -15,7 +16,8 @@ Maybe = Array | None
 
 
 def _all_finite(*grads: Array) -> Arrays:
-    return [jnp.stack([jnp.isfinite(grad).all() for grad in grads] or [True]).all()]
+    # The barrier keeps the chain of scalars from being repeated in each kernel that reads its end.
+    return native.barrier([jnp.stack([jnp.isfinite(grad).all() for grad in grads] or [True]).all()])
 
 
 def _all_finite_by_size(*grads: Array) -> Arrays:
@@ -23,7 +25,6 @@ def _all_finite_by_size(*grads: Array) -> Arrays:
     flags: dict[int, Array] = {}
     for grad in grads:
         flags[grad.size] = jnp.isfinite(grad).ravel() & flags.get(grad.size, True)
-    # The barrier keeps the chain of scalars from being repeated in each kernel that reads its end.
     return [lax.optimization_barrier(jnp.stack([f.all() for f in flags.values()] or [True])).all()]
 
 
@@ -44,7 +45,7 @@ def update_scale(
 
 def _skipped(found_inf: Maybe) -> Maybe:
     """Behind a barrier, so that one kernel decides it for all."""
-    return None if found_inf is None else lax.optimization_barrier(found_inf.reshape(()) != 0)
+    return None if found_inf is None else native.barrier([found_inf.reshape(()) != 0])[0]
 
 
 def _unless(skipped: Maybe, old: Arrays, new: Arrays) -> Arrays:
@@ -59,6 +60,32 @@ def _unscaled(grads: Arrays, scale: Maybe, skipped: Maybe) -> tuple[Arrays, Arra
         return grads, None
     true = [grad / scale.reshape(()) for grad in grads]
     return true, _unless(skipped, grads, true)
+
+
+@functools.partial(jax.jit, static_argnames=("decoupled", "maximize"))
+def _adam_step(
+    param: Array,
+    grad: Array,
+    mean: Array,
+    square: Array,
+    peak: Maybe,
+    rate: Array,
+    correction: Array,
+    shared: Arrays,
+    decoupled: bool,
+    maximize: bool,
+) -> tuple[Array, ...]:
+    """Traced once for each shape."""
+    shrink, decay, to_mean, of_square, to_square, floor = shared
+    grad = -grad if maximize else grad
+    if decoupled:
+        param = param * shrink
+    else:
+        grad = jnp.where(decay == 0, grad, grad + decay * param)
+    mean = lerp(mean, grad, to_mean)
+    square = of_square * square + to_square * grad * grad
+    peak = square if peak is None else jnp.maximum(peak, square)
+    return param - rate * mean / (lax.sqrt(peak) * correction + floor), mean, square, peak
 
 
 def _register_adam(operator: Any, decoupled: bool) -> None:
@@ -97,18 +124,11 @@ def _register_adam(operator: Any, decoupled: bool) -> None:
             )
 
         def update(i: int) -> tuple[Array, ...]:
-            param, grad = params[i], -grads[i] if maximize else grads[i]
-            own = rounded(param.dtype)
-            shrink, decay, to_mean, of_square, to_square, floor = own[-len(shared) :]
-            if decoupled:
-                param = param * shrink
-            else:
-                grad = jnp.where(decay == 0, grad, grad + decay * param)
-            mean = lerp(means[i], grad, to_mean)
-            square = of_square * squares[i] + to_square * grad * grad
-            peak = jnp.maximum(peaks[i], square) if amsgrad else square
-            spread = lax.sqrt(peak) * own[len(params) + i] + floor
-            return param - own[i] * mean / spread, mean, square, peak
+            own = rounded(params[i].dtype)
+            tensors = params[i], grads[i], means[i], squares[i], peaks[i] if amsgrad else None
+            return _adam_step(
+                *tensors, own[i], own[len(params) + i], own[-len(shared) :], decoupled, maximize
+            )
 
         new = [list(column) for column in zip(*map(update, range(len(params))), strict=True)]
         return (
