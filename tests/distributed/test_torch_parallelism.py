@@ -276,3 +276,13 @@ def test_torch_xlas_zero_averages_and_clips():
         train(model, backward_of(model, mesh), make)[0],
         train(reference, backward_of(reference, clips=True))[0],
     )
+
+
+@four_ranks
+def test_random_numbers_differ_between_shards_and_agree_between_copies():
+    mesh = init_device_mesh("xla", (2, 2))
+    x = distribute_tensor(torch.empty(2, 500), mesh, [Replicate(), Shard(0)])
+    draws = torch.cat([x.normal_().to_local().clone() for _ in range(3)])
+    dist.all_gather(found := list(torch.empty(4, 3, 500, device="xla")), draws)
+    assert_close(found[:2], found[2:])
+    assert (torch.cat(found[:2]).cpu().corrcoef() - torch.eye(6)).abs().max() < 0.2
