@@ -45,7 +45,9 @@ def test_a_text_model_takes_any_batch_and_length_also_without_torch(make, tmp_pa
     inner, function = make()
     model = Wrapped(function)
     model.inner = inner.eval()
-    converted(model, torch.randint(50, (2, 7)), shapes=[{0: BATCH, 1: LENGTH}]).save(tmp_path)
+    # With a named length, torch 2.11 refuses Llama over a guard that it cannot prove.
+    shapes = [{0: BATCH, 1: Dim.DYNAMIC(min=3, max=64)}]
+    converted(model, torch.randint(50, (2, 7)), shapes=shapes).save(tmp_path)
     ids, other = torch.randint(50, (1, 3)), torch.randint(50, (5, 64))
     program = stablehlo.StableHLOGraphModule.load(tmp_path)
     assert_close(program(ids), model(ids))

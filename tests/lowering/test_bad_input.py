@@ -89,6 +89,6 @@ def test_mixing_devices_is_refused(mix):
     ],
 )
 def test_quantized_and_strided_nested_tensors_are_refused(make):
-    with pytest.raises(NotImplementedError, match="quantized or (strided )?nested"):
+    with pytest.raises(NotImplementedError, match=r"quantized or (strided )?nested"):
         make(torch.eye(2).to(XLA))
     xla.sync(wait=True)

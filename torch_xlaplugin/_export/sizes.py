@@ -34,11 +34,21 @@ def is_open(value: Any) -> bool:
     return any(isinstance(size, torch.SymInt) and size.node.expr.free_symbols for size in sizes)
 
 
+def _is_always_true(condition: Any) -> bool:
+    """sympy's Min and Max see that 4 * n is less than 8 * n, and those of torch 2.11 do not."""
+    simplified = condition.replace(
+        lambda part: type(part).__name__ in ("Min", "Max"),
+        lambda part: getattr(sympy, type(part).__name__)(*part.args),
+    )
+    return simplified is sympy.true
+
+
 def refuse_conditions(exported: ExportedProgram) -> None:
     """`Dim.AUTO` and `Dim.DYNAMIC` let a trace hold for only some sizes within their ranges."""
     values = (node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder"))
     size: Any = next(n for x in values if torch.is_tensor(x) for n in x.shape if is_open(n))
-    if conditions := size.node.shape_env.get_nontrivial_guards():
+    guards = size.node.shape_env.get_nontrivial_guards()
+    if conditions := [guard for guard in guards if not _is_always_true(guard)]:
         raise NotImplementedError(
             f"The program holds only where {' and '.join(map(str, conditions))}, and a saved one "
             "keeps just a range for each size. Give those with torch.export.Dim(name, min=, max=)."
