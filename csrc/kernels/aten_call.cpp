@@ -5,13 +5,13 @@
 #include <ATen/OpMathType.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/InferenceMode.h>
 #include <xla/ffi/api/ffi.h>
 
 #include <bit>
 
-#include "kernels/huge_pages.h"
 #include "kernels/kernel_errors.h"
 
 // Both are per thread, unlike at::set_num_threads. A build of torch may lack either library.
@@ -41,7 +41,6 @@ class SingleThreaded {
   int mkl_ = 0;
 };
 
-constexpr size_t kLargeResultBytes = 1 << 19;
 constexpr int64_t kSliceBytes = 1 << 19;
 
 struct Argument {
@@ -140,7 +139,11 @@ struct Job {
     for (const Argument& argument : arguments) stack.push_back(argument.slice(slice, slices));
     bool in_place = stack.size() < op.schema().arguments().size();
     if (in_place) {
-      for (const Result& result : results) stack.push_back(result.target.slice(slice, slices));
+      for (const Result& result : results) {
+        bool is_term = result.target.split < 0 && slice > 0;
+        stack.push_back(is_term ? at::empty_like(result.target.value.toTensor())
+                                : result.target.slice(slice, slices));
+      }
     }
     Stack changed(stack.size());
     for (const Result& result : results) {
@@ -246,7 +249,6 @@ ffi::Future call_aten(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Re
     }
     for (size_t i = 0; i < count; ++i) {
       ffi::AnyBuffer buffer = **results.get<ffi::AnyBuffer>(i);
-      if (buffer.size_bytes() >= kLargeResultBytes) ask_for_huge_pages(buffer.untyped_data());
       job->results.push_back({reader.word(), reader.tensor(buffer), {}});
     }
     job->divide(most, std::max<int64_t>(pool.num_threads(), 1));

@@ -11,6 +11,7 @@
 #include "aten/recorder.h"
 #include "aten/statistics.h"
 #include "aten/tensors.h"
+#include "device/working_memory.h"
 #include "kernels/attention.h"
 #include "kernels/kernel_errors.h"
 #include "python/bindings.h"
@@ -59,6 +60,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("dtype_of", [](int code) { return dtype_object(static_cast<c10::ScalarType>(code)); });
   module.def("code_of", [](c10::ScalarType dtype) { return static_cast<int>(dtype); });
   module.def("kernel_error", kernel_error);
+  module.def("expect_working_memory", expect_working_memory);
+  module.def("release_working_memory", release_working_memory);
   module.def("record", [](const std::string& name) { register_recorder({name}); });
   module.def("default_generator", [] { return default_generator(); });
   module.def("fuse_attention_dropout", [](bool fuse) { fuses_attention_dropout = fuse; });

@@ -19,6 +19,9 @@ from torch_xlaplugin._lowering import aten_calls
 from torch_xlaplugin._lowering.checks import Check
 from torch_xlaplugin._runtime import errors, peers
 
+# After so long with no run, the CPU's working memory goes back to the system.
+IDLE_SECONDS = 2
+
 
 class Run(NamedTuple):
     launch: _C.Launch
@@ -106,8 +109,15 @@ class Flight:
             self._watcher.join()
             self._watcher = None
 
+    def _next(self) -> Run | None:
+        try:
+            return self._queue.get(timeout=IDLE_SECONDS)
+        except queue.Empty:
+            _C.release_working_memory()
+        return self._queue.get()
+
     def _watch(self) -> None:
-        while run := self._queue.get():
+        while run := self._next():
             self._retire(run)
             del run
             with self._changed:

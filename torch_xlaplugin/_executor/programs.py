@@ -67,9 +67,14 @@ class Program:
 
     @functools.cached_property
     def footprint(self) -> int | None:
-        """The bytes of inputs, outputs and temporaries. A buffer that is reused counts once."""
+        """The bytes of inputs, outputs and temporaries. A buffer that is reused counts once.
+
+        It is first asked for before the first run, which is when the CPU has to know of it too.
+        """
         if not (memory := self.compiled.result().memory_analysis()):
             return None
+        if self.target.devices[0].platform == "cpu":
+            _C.expect_working_memory(memory.temp_size_in_bytes)
         outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
         return memory.argument_size_in_bytes + outputs + memory.temp_size_in_bytes
 

@@ -1,0 +1,107 @@
+#include "device/working_memory.h"
+
+#include <link.h>
+#include <sys/mman.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <mutex>
+#include <span>
+#include <string_view>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+
+namespace xlaplugin {
+namespace {
+
+// Blocks start on one, which also tells most other pointers from them with no lock.
+constexpr size_t kHugePage = 1 << 21;
+
+struct Blocks {
+  std::mutex mutex;
+  std::unordered_set<size_t> expected;
+  std::unordered_map<void*, size_t> lent;
+  void* kept = nullptr;
+  size_t kept_bytes = 0;
+};
+
+auto& blocks = *new Blocks;
+
+int lend(void** block, size_t alignment, size_t nbytes) {
+  if (nbytes < kHugePage) return posix_memalign(block, alignment, nbytes);
+  std::lock_guard lock(blocks.mutex);
+  if (alignment > kHugePage || !blocks.expected.contains(nbytes)) {
+    return posix_memalign(block, alignment, nbytes);
+  }
+  *block = std::exchange(blocks.kept, nullptr);
+  size_t size = std::exchange(blocks.kept_bytes, 0);
+  if (size < nbytes) {
+    std::free(std::exchange(*block, nullptr));
+    if (int error = posix_memalign(block, kHugePage, size = nbytes)) return error;
+    madvise(*block, size, MADV_HUGEPAGE);
+  }
+  blocks.lent[*block] = size;
+  return 0;
+}
+
+void take_back(void* block) {
+  if (block && reinterpret_cast<uintptr_t>(block) % kHugePage == 0) {
+    std::lock_guard lock(blocks.mutex);
+    if (auto found = blocks.lent.extract(block); found && found.mapped() > blocks.kept_bytes) {
+      block = std::exchange(blocks.kept, block);
+      blocks.kept_bytes = found.mapped();
+    }
+  }
+  std::free(block);
+}
+
+// Where the library holds the address of a function that it imports. Null if that is read-only.
+void** import_of(const dl_phdr_info& library, std::string_view function) {
+  std::unordered_map<int64_t, ElfW(Addr)> tags;
+  ElfW(Addr) sealed = 0, sealed_bytes = 0;
+  for (const auto& header : std::span(library.dlpi_phdr, library.dlpi_phnum)) {
+    if (header.p_type == PT_GNU_RELRO) sealed = header.p_vaddr, sealed_bytes = header.p_memsz;
+    if (header.p_type != PT_DYNAMIC) continue;
+    auto* entry = reinterpret_cast<const ElfW(Dyn)*>(library.dlpi_addr + header.p_vaddr);
+    for (; entry->d_tag != DT_NULL; ++entry) tags[entry->d_tag] = entry->d_un.d_ptr;
+  }
+  // glibc, for which jaxlib is built, has made these addresses absolute.
+  auto* symbols = reinterpret_cast<const ElfW(Sym)*>(tags[DT_SYMTAB]);
+  auto* names = reinterpret_cast<const char*>(tags[DT_STRTAB]);
+  auto* imports = reinterpret_cast<const ElfW(Rela)*>(tags[DT_JMPREL]);
+  if (tags[DT_PLTREL] != DT_RELA || tags[DT_JMPREL] < library.dlpi_addr) return nullptr;
+  for (const auto& slot : std::span(imports, tags[DT_PLTRELSZ] / sizeof(*imports))) {
+    if (names + symbols[ELF64_R_SYM(slot.r_info)].st_name != function) continue;
+    if (slot.r_offset - sealed < sealed_bytes) return nullptr;
+    return reinterpret_cast<void**>(library.dlpi_addr + slot.r_offset);
+  }
+  return nullptr;
+}
+
+int redirect_if_jaxlib(dl_phdr_info* library, size_t, void*) {
+  if (!std::string_view(library->dlpi_name).ends_with("/libjax_common.so")) return 0;
+  void **allocates = import_of(*library, "posix_memalign"), **frees = import_of(*library, "free");
+  if (allocates && frees) {
+    std::atomic_ref{*frees}.store(reinterpret_cast<void*>(take_back));
+    std::atomic_ref{*allocates}.store(reinterpret_cast<void*>(lend));
+  }
+  return 1;
+}
+
+}  // namespace
+
+void expect_working_memory(size_t nbytes) {
+  if (nbytes < kHugePage) return;
+  [[maybe_unused]] static int once = dl_iterate_phdr(redirect_if_jaxlib, nullptr);
+  std::lock_guard lock(blocks.mutex);
+  blocks.expected.insert(nbytes);
+}
+
+size_t release_working_memory() {
+  std::lock_guard lock(blocks.mutex);
+  std::free(std::exchange(blocks.kept, nullptr));
+  return std::exchange(blocks.kept_bytes, 0);
+}
+
+}  // namespace xlaplugin
