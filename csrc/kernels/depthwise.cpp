@@ -9,18 +9,12 @@
 
 #include <span>
 
-#ifdef __x86_64__
-#define XLA_VECTORISED [[gnu::target_clones("avx2", "default")]]
-#else
-#define XLA_VECTORISED
-#endif
+#include "kernels/lanes.h"
 
 namespace xlaplugin {
 namespace {
 
-// `auto` would lose the alignment.
-typedef float Lanes __attribute__((vector_size(32), aligned(4), may_alias));
-constexpr int64_t kLanes = 8, kBlock = 4 * kLanes;
+constexpr int64_t kBlock = 4 * kLanes;
 
 struct Tap {
   int64_t offset, weight;
@@ -74,9 +68,8 @@ class Planes {
         width_(y.size(3)),
         pitch_(width_ + (weight.size(3) - 1) * window[5] / step_) {
     int64_t rows = height_ + (weight.size(2) - 1) * window[4] / window[0];
-    auto in_blocks = [](int64_t count) { return (count + kBlock - 1) / kBlock * kBlock; };
-    length = in_blocks(height_ * pitch_);
-    part = in_blocks(rows * pitch_);
+    length = rounded_up(height_ * pitch_, kBlock);
+    part = rounded_up(rows * pitch_, kBlock);
     auto offset_of = [&](int64_t row, int64_t column) {
       int64_t index = row % window[0] * step_ + column % step_;
       return index * part + row / window[0] * pitch_ + column / step_;

@@ -265,7 +265,7 @@ def call_aten(
     """Runs ATen's CPU kernel inside the program, in at most `slices` parts that threads share.
 
     `results` picks return values by position. An `out=` overload writes straight into them, which
-    needs them all, and all split. The position ~i stands for the new value of argument i.
+    needs them all. The position ~i stands for the new value of argument i.
 
     If it `may_fail`, a last result says whether it has. Otherwise its error is the whole run's.
     """
@@ -308,15 +308,15 @@ def result(like: Any, split: int | None = None, order: Sequence[int] | None = No
     return Stored(ShapeDtypeStruct(like.shape, widened(like.dtype)), split, order)
 
 
-def _for_products(dtype: Any) -> np.dtype:
+def for_products(dtype: Any) -> np.dtype:
     return dtype if dtype == jnp.bfloat16 and processor.has_bfloat16() else widened(dtype)
 
 
 def factor(x: Array, split: int | None = None, order: Sequence[int] | None = None) -> Stored:
     """An `operand` of a product or convolution, which stays bfloat16 where that is faster."""
-    return Stored(cast(x, _for_products(x.dtype)), split, order)
+    return Stored(cast(x, for_products(x.dtype)), split, order)
 
 
 def product(like: Any, split: int | None = None, order: Sequence[int] | None = None) -> Stored:
     """A `result` of such factors."""
-    return Stored(ShapeDtypeStruct(like.shape, _for_products(like.dtype)), split, order)
+    return Stored(ShapeDtypeStruct(like.shape, for_products(like.dtype)), split, order)

@@ -24,6 +24,8 @@ _OWN = torch.ops.xlaplugin
 _MIN_POSITIONS = 64
 # Of all the windows over one input channel. With more, the work is a matrix product's.
 _MAX_TAPS = 1024
+_MIN_CHANNELS = 8
+_MIN_TILES = 16
 
 
 class Window(NamedTuple):
@@ -76,6 +78,57 @@ class ByAten(NamedTuple):
             return cast(native.call_aten(op, arguments, results, slices)[0], x.dtype)
 
         return [gradient(0, None, 1, 1), gradient(1, 1, None, 0)]
+
+
+class Winograd(NamedTuple):
+    """csrc/kernels/winograd.cpp. Threads share out the images or the filters, whichever is more."""
+
+    padding: list[int]
+
+    def _by_batch(self, x: Array, weight: Array) -> bool:
+        return len(x) >= threads.count() and x.size > weight.size
+
+    def _convolve(self, x: Array, weight: Array, transposed: bool) -> Array:
+        sizes = np.add(x.shape[2:], (2 * np.array(self.padding) - 2) * (-1 if transposed else 1))
+        like = ShapeDtypeStruct((len(x), weight.shape[transposed], *sizes.tolist()), x.dtype)
+        of_x, of_weight, of_y = (
+            (0, None, 0) if self._by_batch(x, weight) else (None, int(transposed), 1)
+        )
+        operands = native.operand(x, of_x), native.operand(weight, of_weight)
+        (y,) = native.call_aten(
+            _OWN.winograd.default,
+            [*operands, self.padding, transposed],
+            {0: native.result(like, of_y)},
+            min(like.shape[of_y], threads.count()),
+        )
+        return cast(y, x.dtype)
+
+    def forward(self, x: Array, weight: Array) -> list[Array]:
+        return [self._convolve(x, weight, False)]
+
+    def backward(self, grad: Array, x: Array, weight: Array) -> list[Array]:
+        of_grad, of_x, of_weight = (0, 0, None) if self._by_batch(x, weight) else (1, None, 0)
+        (total,) = native.call_aten(
+            _OWN.winograd_weight_grad.default,
+            [native.operand(grad, of_grad), native.operand(x, of_x), self.padding],
+            {0: native.result(weight, of_weight)},
+            min(grad.shape[of_grad], threads.count()),
+        )
+        return [self._convolve(grad, weight, True), cast(total, x.dtype)]
+
+
+def _suits_winograd(x: Array, weight: Array, window: Window, shape: tuple[int, ...]) -> bool:
+    """Tiles that hang over the edge are wasted, and few tiles do not pay for the weight's terms."""
+    is_plain = window.groups == 1 and not window.transposed and weight.shape[2:] == (3, 3)
+    if not is_plain or {*window.stride, *window.dilation} != {1} or max(window.padding) > 2:
+        return False
+    tiles = len(x) * math.prod((size + 1) // 2 for size in shape[2:])
+    return (
+        native.for_products(x.dtype) == jnp.float32
+        and min(weight.shape[:2]) >= _MIN_CHANNELS
+        and min(shape[2:]) > 1
+        and tiles >= _MIN_TILES
+    )
 
 
 class Depthwise(NamedTuple):
@@ -194,7 +247,7 @@ class ByProduct(NamedTuple):
 
 def cpu_form(
     x: Array, weight: Array, window: Window
-) -> ByAten | ByProduct | Depthwise | Pointwise | None:
+) -> ByAten | ByProduct | Depthwise | Pointwise | Winograd | None:
     if not (
         native.are_fixed(x, weight)
         and x.size
@@ -210,6 +263,8 @@ def cpu_form(
     is_planar = x.ndim <= 4 and widened(x.dtype) == jnp.float32 and not window.transposed
     if weight.shape[1] == 1 and is_light and is_planar:
         return Depthwise(window)
+    if _suits_winograd(x, weight, window, shape):
+        return Winograd(expand(window.padding, 2))
     # With fewer positions than output channels, the weight is larger than its columns.
     if plain and positions <= shape[1]:
         return ByProduct(window)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
+import torch
 from jax import Array, ShapeDtypeStruct
 
 from torch_xlaplugin._base import threads
@@ -17,6 +18,14 @@ _MIN_WORK_FOR_A_THREAD = 1 << 21
 
 _MAX_SMALL_MATRIX = 1 << 14
 _MIN_SMALL_WORK = 1 << 13  # Below this XLA compiles a loop of its own.
+_MAX_THIN_ROWS = 8
+
+_OWN = torch.ops.xlaplugin
+
+
+def _is_thin(a: Array) -> bool:
+    """Whether csrc/kernels/thin_product.cpp takes it on the left."""
+    return a.ndim == 2 and len(a) <= _MAX_THIN_ROWS and native.for_products(a.dtype) == jnp.float32
 
 
 def product_by_aten(a: Array, b: Array, flipped: tuple[bool, ...] = (False, False)) -> Array:
@@ -38,7 +47,7 @@ def product_by_aten(a: Array, b: Array, flipped: tuple[bool, ...] = (False, Fals
     # With few rows the time goes to fetching the other operand, at about 8 multiply-adds a number.
     work = max(like.size * inner, 8 * max(a.size, b.size))
     slices = min(like.shape[splits[2]], work // _MIN_WORK_FOR_A_THREAD)
-    op = aten.bmm.out if batch else aten.mm.out
+    op = aten.bmm.out if batch else _OWN.thin_product.default if _is_thin(a) else aten.mm.out
     (y,) = native.call_aten(op, operands, {0: native.product(like, splits[2])}, slices)
     return cast(y, widened(a.dtype))
 
@@ -68,7 +77,9 @@ def wide_product(a: Array, b: Array, precision: Precision, flipped: tuple[bool, 
         is_small = max(a.size, b.size, len(a) * b.shape[1]) <= _MAX_SMALL_MATRIX
         if is_small and work >= _MIN_SMALL_WORK:
             return native.by_platform([a, b], portable, cpu=native.small_product)[0]
-    is_large = b.ndim > 1 and work >= _MIN_WORK_FOR_ATEN
+    is_large = b.ndim > 1 and (
+        work >= _MIN_WORK_FOR_ATEN or (_is_thin(a) and b.size > _MAX_SMALL_MATRIX)
+    )
     suits_aten = is_large and jnp.issubdtype(a.dtype, jnp.floating)
     return native.by_platform([a, b], portable, cpu=by_aten if suits_aten else None)[0]
 

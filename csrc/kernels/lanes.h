@@ -1,0 +1,35 @@
+// Vectors of float32, for the kernels that we write ourselves.
+#pragma once
+
+#include <cstdint>
+
+// A function with this has a second body for processors with wider vectors. What it calls has to be
+// `XLA_INLINED` to share that.
+#ifdef __x86_64__
+#define XLA_VECTORISED [[gnu::target_clones("fma", "default")]]
+#else
+#define XLA_VECTORISED
+#endif
+#define XLA_INLINED [[gnu::always_inline]] inline
+
+namespace xlaplugin {
+
+// `auto` and templates would lose the alignment.
+typedef float Lanes __attribute__((vector_size(32), aligned(4), may_alias));
+constexpr int64_t kLanes = 8;
+
+XLA_INLINED Lanes& lanes(float* first) { return *reinterpret_cast<Lanes*>(first); }
+XLA_INLINED const Lanes& lanes(const float* first) {
+  return *reinterpret_cast<const Lanes*>(first);
+}
+
+XLA_INLINED float sum_of(const Lanes& x) {
+  Lanes half = x + Lanes{x[4], x[5], x[6], x[7], x[0], x[1], x[2], x[3]};
+  return (half[0] + half[2]) + (half[1] + half[3]);
+}
+
+constexpr int64_t rounded_up(int64_t count, int64_t unit) {
+  return (count + unit - 1) / unit * unit;
+}
+
+}  // namespace xlaplugin

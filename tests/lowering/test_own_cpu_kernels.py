@@ -1,0 +1,116 @@
+"""The float32 kernels that we write ourselves, where their arithmetic is not eager's."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import XLA, assert_like_eager, to
+from torch.utils._pytree import tree_leaves
+
+from torch_xlaplugin._executor import programs
+
+
+def convolved(x, weight, grad, padding=1):
+    y = F.conv2d(x.requires_grad_(), weight.requires_grad_(), padding=padding)
+    return y, *torch.autograd.grad(y, [x, weight], grad)
+
+
+def operands(make, batch, inputs, outputs, height, width, padding=(1, 1)):
+    sizes = height + 2 * padding[0] - 2, width + 2 * padding[1] - 2
+    shapes = (batch, inputs, height, width), (outputs, inputs, 3, 3), (batch, outputs, *sizes)
+    return [make(shape) for shape in shapes]
+
+
+def calls(kernel):
+    return next(reversed(programs._programs.values())).lower().as_text().count(f'::{kernel}"')
+
+
+def whole_numbers(shape):
+    """Every sum of their products is exact. None is 0, so no weight looks like a mask."""
+    return (torch.randint(1, 4, shape) * (torch.randint(2, shape) * 2 - 1)).float()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "padding"),
+    [
+        ((3, 19, 21, 13, 10), (1, 1)),
+        ((1, 9, 70, 12, 11), (0, 2)),
+        ((5, 8, 8, 7, 131), (2, 0)),
+        ((17, 11, 35, 2, 2), (1, 1)),
+        ((9, 8, 9, 1, 1), (2, 2)),
+        ((2, 600, 150, 15, 15), (1, 1)),
+        ((4, 530, 140, 3, 4), (1, 1)),
+    ],
+)
+def test_winograd_is_exact_on_whole_numbers(sizes, padding):
+    tensors = operands(whole_numbers, *sizes, padding)
+    assert_like_eager(lambda *x: convolved(*x, padding), *tensors, rtol=0, atol=0)
+    assert (calls("winograd"), calls("winograd_weight_grad")) == (2, 1)
+
+
+@pytest.mark.parametrize("make", [torch.randn, torch.rand])
+def test_winograd_rounds_about_as_much_as_eager(make):
+    tensors = operands(make, 4, 64, 48, 14, 14)
+    exact = convolved(*(x.double() for x in tensors))
+    actual, eager = to("cpu", convolved(*to(XLA, tensors))), convolved(*tensors)
+    for ours, theirs, truth in zip(*map(tree_leaves, (actual, eager, exact)), strict=True):
+        assert (ours - truth).abs().max() <= 4 * (theirs - truth).abs().max()
+
+
+@pytest.mark.parametrize("value", [torch.inf, -torch.inf, torch.nan, 2.0**126])
+@pytest.mark.parametrize("operand", range(3))
+def test_winograd_leaves_what_is_not_finite_to_aten(operand, value):
+    tensors = operands(torch.ones, 2, 8, 8, 8, 8, (0, 0))
+    tensors[operand][1, 2, 1, 1] = value
+    assert_like_eager(lambda *x: convolved(*x, 0), *tensors)
+
+
+def test_nothing_passes_through_a_masked_tap():
+    x, weight, grad = operands(torch.randn, 2, 16, 16, 8, 8)
+    weight[:, :, 2] = 0
+    x[:, :, 4:] *= 1e20
+    assert_like_eager(lambda *x: convolved(*x)[0][:, :, :4], x, weight, grad, rtol=1e-4, atol=1e-4)
+
+
+def test_a_tap_that_meets_no_gradient_gets_exactly_none():
+    x, weight, grad = operands(torch.rand, 2, 16, 16, 8, 8)
+    x[:, :, 4:], grad[:, :, :4] = 0, 0
+    of_weight = convolved(*to(XLA, [x, weight, grad]))[2].cpu()
+    assert of_weight[:, :, 0].all()
+    assert not of_weight[:, :, 1:].any()
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(
+    ("rows", "inner", "columns"),
+    [(1, 7, 3), (1, 259, 2311), (3, 131, 203), (8, 64, 1030), (70, 1, 900), (2, 20000, 1)],
+)
+def test_thin_products(rows, inner, columns, way, two_threads):
+    x, weight, bias = map(whole_numbers, [(rows, inner), (columns, inner), (columns,)])
+    x[-1, 0], weight[0, -1] = torch.inf, torch.nan
+
+    def products(x, weight, bias):
+        by_rows = weight.T.contiguous()
+        return (
+            F.linear(x, weight, bias),
+            x.T.contiguous().T @ by_rows,
+            x[:, 1:] @ by_rows[1:, 1:],
+            x @ by_rows[:, ::2],
+            x @ by_rows[:1].expand(inner, columns),
+            torch.addmm(bias, x, by_rows, beta=2),
+            torch.addmm(x[:, :1], x, by_rows),
+            torch.mm(x, by_rows, out=x.new_empty(0)),
+        )
+
+    assert_like_eager(products, x, weight, bias, rtol=0, atol=0)
+
+
+def test_a_thin_product_of_unequal_sizes_raises_as_in_eager(way):
+    with pytest.raises(RuntimeError, match=r"cannot be multiplied \(1x3 and 4x5\)"):
+        torch.ones(1, 3, device=XLA) @ torch.ones(4, 5, device=XLA)
