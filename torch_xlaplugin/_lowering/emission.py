@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from torch_xlaplugin._lowering import chains, loops, manual, native, recomputation
+from torch_xlaplugin._lowering import chains, loops, manual, native, partial_writes, recomputation
 from torch_xlaplugin._lowering.arithmetic_guards import settled
 from torch_xlaplugin._lowering.call import Call, Scalars
 from torch_xlaplugin._lowering.collectives import COLLECTIVE
@@ -55,6 +55,10 @@ class Walk(NamedTuple):
         to_store: set[int] = set()
         barriers: dict[int, list[int]] = {}
         on_shards = manual.readers(nodes)
+        stoppable = self.spoilage.stoppable if self.guarded and not on_shards else {}
+        have_chosen = {
+            (n.operands[0], *n.results, stoppable[n.number]) for n in nodes if n.number in stoppable
+        }
         if self.guarded:
             nodes, same = loops.without_repeated_reads(nodes, scalars)
             outputs = [same.get(value, value) for value in outputs]
@@ -63,18 +67,20 @@ class Walk(NamedTuple):
 
             def is_fixed(node: Node) -> bool:
                 is_ordered = node.number in barriers or node.call.name == COLLECTIVE.name()
-                return is_ordered or isinstance(node.call, Restore) or bool(on_shards)
+                chooses = isinstance(node.call, Restore) or node.number in stoppable
+                return is_ordered or chooses or bool(on_shards)
 
             held = [value for group in barriers.values() for value in group]
             parts = list(loops.find(nodes, [*outputs, *held], is_fixed))
 
         singly = {*outputs, *(v for p in parts if isinstance(p, Node) for v in p.operands)}
 
-        @functools.cache
-        def any_failed(after: int) -> Array:
+        def among_first(after: int, latest: list[Array]) -> Array:
             last = self.spoilage.checking[after - 1]
             count = sum(len(node.call.checks) for node in nodes if node.number <= last)
-            return jnp.stack(failures[:count]).any()
+            return jnp.stack([*failures, *latest][:count]).any()
+
+        any_failed = functools.cache(lambda after: among_first(after, []))
 
         for node in parts:
             if isinstance(node, loops.Loop):
@@ -90,6 +96,7 @@ class Walk(NamedTuple):
                 values[group[-1]] = passed[group[-1]]  # A barrier does not wait for what is unused.
             if isinstance(call, Restore):
                 chooses = self.spoilage.is_worthwhile(node.operands[0], call)
+                chooses &= (*node.operands, call.after) not in have_chosen
                 chosen = _choose(any_failed(call.after), *operands) if chooses else operands[1]
                 values[node.results[0]] = chosen
                 continue
@@ -104,6 +111,12 @@ class Walk(NamedTuple):
                     computes = any(v in unsettled for v in node.operands)
                 if factors := on_shards.get(node.number):
                     results, failed = manual.emit(node, factors, operands, scalars[node.scalars])
+                elif self.guarded and partial_writes.is_one(node):
+                    after = stoppable.get(node.number)
+                    is_stopped = functools.partial(among_first, after) if after else None
+                    results, failed = partial_writes.emit(
+                        node, operands, scalars[node.scalars], is_stopped
+                    )
                 else:
                     results, failed = call.emit(operands, scalars[node.scalars])
             if computes and self.guarded:

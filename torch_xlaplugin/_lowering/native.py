@@ -25,6 +25,7 @@ _TARGET = "xlaplugin_call_aten"
 _SMALL_PRODUCT = "xlaplugin_small_product"
 _BARRIER = "xlaplugin_barrier"
 _REGROUP = "xlaplugin_regroup"
+_PUT = "xlaplugin_put"
 _NONE, _TENSOR, _INT, _FLOAT, _BOOL, _LIST, _TEXT, _DEVICE = range(8)
 
 _MIN_PIECES = 4
@@ -37,7 +38,7 @@ _portable = ContextVar("portable", default=False)
 _mesh: ContextVar[Any] = ContextVar("mesh", default=None)
 _capability: ContextVar[int] = ContextVar("capability", default=0)
 
-for _name in _TARGET, _SMALL_PRODUCT, _BARRIER, _REGROUP:
+for _name in _TARGET, _SMALL_PRODUCT, _BARRIER, _REGROUP, _PUT:
     _handler = jax.ffi.pycapsule(getattr(ctypes.CDLL(_C.__file__), _name))
     jax.ffi.register_ffi_target(_name, _handler, platform="cpu")
 
@@ -186,6 +187,17 @@ def join(arrays: Sequence[Array]) -> Array:
     like = ShapeDtypeStruct([sum(x.size for x in arrays)], arrays[0].dtype)
     copies = jax.ffi.ffi_call(_REGROUP, [like])
     return by_platform(arrays, concatenated, cpu=copies if len(arrays) >= _MIN_PIECES else None)[0]
+
+
+def put(written: Array, x: Array, places: Array, values: Array, stopped: Array) -> Array:
+    """`written`, which is `x` with `values` at these flat `places`, or as it was if `stopped`."""
+    in_place = jax.ffi.ffi_call(
+        _PUT, [ShapeDtypeStruct(x.shape, x.dtype)], input_output_aliases={0: 0}
+    )
+    operands = [written, x, places, values, stopped]
+    return by_platform(
+        operands, lambda written, *_: [written], cpu=lambda _, *rest: in_place(*rest)
+    )[0]
 
 
 def total(x: Array, axes: Sequence[int]) -> Array:

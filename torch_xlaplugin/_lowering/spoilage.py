@@ -4,6 +4,7 @@ import functools
 import operator
 from collections.abc import Iterable, Sequence
 
+from torch_xlaplugin._lowering import partial_writes
 from torch_xlaplugin._lowering.collectives import COLLECTIVE
 from torch_xlaplugin._lowering.nodes import Node
 from torch_xlaplugin._lowering.storage import Restore
@@ -17,6 +18,11 @@ class Spoilage:
         self.keeps_state = not any(node.call.name == COLLECTIVE.name() for node in nodes)
 
     @functools.cached_property
+    def stoppable(self) -> dict[int, int]:
+        """Nodes that any of the first so many checks can stop, which spoils what reads them."""
+        return partial_writes.stoppable(self._nodes, self.checking) if self.keeps_state else {}
+
+    @functools.cached_property
     def _masks(self) -> list[int]:
         """For each value, bit i says whether a failure of `checking[i]` would spoil it."""
         bits = {node: 1 << position for position, node in enumerate(self.checking)}
@@ -26,7 +32,8 @@ class Spoilage:
             if isinstance(node.call, Restore) and self.keeps_state:
                 mask = of_operands[0] | of_operands[1] >> node.call.after << node.call.after
             else:
-                mask = functools.reduce(operator.or_, of_operands, bits.get(index, 0))
+                own = bits.get(index, 0) | (1 << self.stoppable.get(index, 0)) - 1
+                mask = functools.reduce(operator.or_, of_operands, own)
             masks += [mask] * len(node.call.results)
         return masks
 
@@ -57,7 +64,9 @@ class Spoilage:
                 stays = stops and self.is_worthwhile(operands[0], node.call)
                 operands = operands[:1] if stays else operands[1:]
             inherited = (errors[v] for v in operands if v in errors)
-            if (error := next(inherited, from_nodes.get(index))) is not None:
+            causes = *self.checking[: self.stoppable.get(index, 0)], index
+            own = next((from_nodes[cause] for cause in causes if cause in from_nodes), None)
+            if (error := next(inherited, own)) is not None:
                 # A collective's last result is its token, which bad data leaves intact.
                 spoiled = node.results[:-1] if node.call.name == COLLECTIVE.name() else node.results
                 errors |= dict.fromkeys(spoiled, error)

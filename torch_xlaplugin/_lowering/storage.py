@@ -14,7 +14,7 @@ from torch_xlaplugin._lowering.call import INT, Scalars
 from torch_xlaplugin._lowering.checks import Check
 from torch_xlaplugin._lowering.specs import Layout
 
-_BLANK, _READ, _WRITE, _RESTORE = range(4)
+BLANK, READ, WRITE, RESTORE = range(4)
 
 
 def _physical_order(layout: Layout) -> list[int]:
@@ -59,8 +59,8 @@ class Access:
     def __post_init__(self) -> None:
         self.name = ("xla::blank", "xla::read_view", "xla::write_view")[self.kind]
         self.operands = [self.base.spec, self.view.spec][: self.kind]
-        self.results = [self.view.spec if self.kind != _WRITE else self.base.spec]
-        self.scalars = [] if self.kind == _BLANK else [INT]
+        self.results = [self.view.spec if self.kind != WRITE else self.base.spec]
+        self.scalars = [] if self.kind == BLANK else [INT]
         self.checks: list[Check] = []
         self.random = False
         self.varying: list[int] = []
@@ -77,11 +77,11 @@ class Access:
 
     def emit(self, operands: Sequence[Array], scalars: Scalars) -> tuple[list[Array], list[Array]]:
         spec = self.view.spec
-        if self.kind == _BLANK:
+        if self.kind == BLANK:
             return [lax.full(spec.shape, 0, spec.dtype)], []
         physical = lax.transpose(operands[0], _physical_order(self.base))
         storage = bitcast(physical, spec.dtype)
-        if self.kind == _READ:
+        if self.kind == READ:
             return [self._apply_flags(self._read(storage, scalars[0]))], []
 
         storage = self._write(storage, self._apply_flags(operands[1]), scalars[0])
@@ -169,7 +169,7 @@ class Restore(Access):
     """
 
     def __init__(self, layout: Layout, after: int) -> None:
-        super().__init__(_WRITE, False, False, False, layout, layout)
+        super().__init__(WRITE, False, False, False, layout, layout)
         self.name, self.scalars, self.after = "xla::keep_if_failed", [], after
 
 
@@ -190,6 +190,6 @@ def decode(words: Sequence[int]) -> Access:
             yield Layout(shape, strides, _C.dtype_of(code))
 
     found = list(layouts(iter(rest)))
-    if kind == _RESTORE:
+    if kind == RESTORE:
         return Restore(found[0], checks)
     return Access(kind, bool(conj), bool(neg), bool(is_block), found[0], found[-1])

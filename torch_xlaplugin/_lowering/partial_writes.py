@@ -1,0 +1,98 @@
+"""Writes to a small part of an input, such as a decoder's cache, which have to be made in place.
+
+After a check, their `Restore` would choose between two whole storages. Instead a failed check
+*stops* such a write, which then puts back the values that it finds.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+import torch
+from jax import Array, lax
+
+from torch_xlaplugin._lowering import checks, native, storage
+from torch_xlaplugin._lowering.call import INT, Call, Scalars
+from torch_xlaplugin._lowering.nodes import Node
+from torch_xlaplugin._lowering.ops import indexing, subscripts
+
+_BY_INDEX = "aten::index_copy_", "aten::index_put_", "aten::_index_put_impl_"
+_MIN_ELEMENTS = 1 << 12
+_MIN_RATIO = 8
+
+
+def is_one(node: Node) -> bool:
+    """Whether it gives its first operand, with a small part of that set to all of its last."""
+    call = node.call
+    if isinstance(call, Call):
+        if call.name not in _BY_INDEX or call.scalars or not call.has_all_operands:
+            return False
+        has_mask = any(not jnp.issubdtype(x.dtype, jnp.signedinteger) for x in call.operands[1:-1])
+        accumulates = call.arguments[3] is True
+        if has_mask or accumulates or 0 not in call.reads or _is_broadcast(call):
+            return False
+    elif call.name != "xla::write_view" or call.conj or call.neg:
+        return False
+    whole, part = call.operands[0], call.operands[-1]
+    is_small = whole.size >= max(_MIN_ELEMENTS, _MIN_RATIO * part.size)
+    return is_small and whole.dtype == part.dtype and node.operands[0] < 0
+
+
+def _is_broadcast(call: Call) -> bool:
+    whole, where = call.operands[0], call.arguments[1]
+    if not isinstance(where, list):
+        return False
+    given = {axis: index.shape for axis, index in enumerate(where) if index is not None}
+    kept = (size for axis, size in enumerate(whole.shape) if axis not in given)
+    return math.prod([*jnp.broadcast_shapes(*given.values()), *kept]) != call.operands[-1].size
+
+
+def stoppable(nodes: Sequence[Node], checking: Sequence[int]) -> dict[int, int]:
+    """By the number of each such write, how many of the `checking` nodes can stop it."""
+    restores = {
+        tuple(node.operands): node.call.after
+        for node in nodes
+        if isinstance(node.call, storage.Restore)
+    }
+    return {
+        node.number: after
+        for node in (nodes if restores else ())
+        if (after := restores.get((*node.operands[:1], *node.results)))
+        and node.number >= checking[after - 1]
+        and is_one(node)
+    }
+
+
+def _part_of(whole: Array, node: Node, operands: Sequence[Array], scalars: Scalars) -> Array:
+    """The elements that the node would overwrite, in the shape of its values."""
+    call = node.call
+    if not isinstance(call, Call):
+        if whole.dtype == INT:
+            view, base = (dataclasses.replace(x, dtype=torch.int64) for x in (call.view, call.base))
+            call = dataclasses.replace(call, view=view, base=base)
+        return dataclasses.replace(call, kind=storage.READ).emit([whole], scalars)[0][0]
+    where = call.arguments[1]
+    with checks.collecting():  # The write makes the same.
+        if isinstance(where, list):
+            part = subscripts.index(whole, [x and operands[x.index] for x in where])
+        else:
+            part = indexing.index_select(whole, where, operands[1])
+    return part.reshape(operands[-1].shape)
+
+
+def emit(
+    node: Node,
+    operands: Sequence[Array],
+    scalars: Scalars,
+    is_stopped: Callable[[list[Array]], Array] | None,
+) -> tuple[list[Array], list[Array]]:
+    """As `node.call.emit`. `is_stopped` gets the flags of the node's own checks."""
+    whole, *where, values = operands
+    (written,), failed = node.call.emit(operands, scalars)
+    stopped = is_stopped(failed) if is_stopped else jnp.zeros((), bool)
+    if is_stopped:
+        chosen = lax.select(stopped, _part_of(whole, node, operands, scalars), values)
+        (written,), _ = node.call.emit([whole, *where, chosen], scalars)
+    places = _part_of(lax.iota(INT, whole.size).reshape(whole.shape), node, operands, scalars)
+    return [native.put(written, whole, places, values, stopped)], failed
