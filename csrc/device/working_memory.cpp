@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include <atomic>
+#include <condition_variable>
 #include <cstdlib>
 #include <mutex>
 #include <span>
@@ -20,6 +21,7 @@ constexpr size_t kHugePage = 1 << 21;
 
 struct Blocks {
   std::mutex mutex;
+  std::condition_variable returned;
   std::unordered_set<size_t> expected;
   std::unordered_map<void*, size_t> lent;
   void* kept = nullptr;
@@ -52,6 +54,7 @@ void take_back(void* block) {
       block = std::exchange(blocks.kept, block);
       blocks.kept_bytes = found.mapped();
     }
+    blocks.returned.notify_all();
   }
   std::free(block);
 }
@@ -96,6 +99,12 @@ void expect_working_memory(size_t nbytes) {
   [[maybe_unused]] static int once = dl_iterate_phdr(redirect_if_jaxlib, nullptr);
   std::lock_guard lock(blocks.mutex);
   blocks.expected.insert(nbytes);
+}
+
+void await_working_memory() {
+  std::unique_lock lock(blocks.mutex);
+  blocks.returned.wait_for(lock, std::chrono::milliseconds(20), [] { return blocks.lent.empty(); });
+  blocks.lent.clear();  // What is still out went to a tensor of the same size.
 }
 
 size_t release_working_memory() {

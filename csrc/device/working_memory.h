@@ -11,6 +11,9 @@ namespace xlaplugin {
 // From now on a request of jaxlib's for exactly this size is taken for a run's temporaries.
 void expect_working_memory(size_t nbytes);
 
+// For when all runs have given their results. XLA frees the last one's block a moment later.
+void await_working_memory();
+
 // Frees the block that is being kept, and gives its size.
 size_t release_working_memory();
 

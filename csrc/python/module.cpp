@@ -61,6 +61,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("code_of", [](c10::ScalarType dtype) { return static_cast<int>(dtype); });
   module.def("kernel_error", kernel_error);
   module.def("expect_working_memory", expect_working_memory);
+  module.def("await_working_memory", await_working_memory,
+             py::call_guard<py::gil_scoped_release>());
   module.def("release_working_memory", release_working_memory);
   module.def("record", [](const std::string& name) { register_recorder({name}); });
   module.def("default_generator", [] { return default_generator(); });

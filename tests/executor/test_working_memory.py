@@ -13,7 +13,7 @@ from torch_xlaplugin._executor import flight
 def run_with_temporaries(size):
     x = torch.ones(size, 64).to(XLA)
     assert ((x @ x.T) @ x).sum(1)[0].item() == 64 * 64 * size
-    time.sleep(0.05)  # XLA frees the block just after the results are ready.
+    _C.await_working_memory()
 
 
 @pytest.fixture(autouse=True)

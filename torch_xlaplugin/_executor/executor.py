@@ -118,6 +118,9 @@ def _start(launch: _C.Launch) -> None:
             request = partitioning.request(launch, inputs := launch.inputs())
     bits = launch.scalars
     program, executable = programs.find(launch, bits, request)
+    if program.is_large:  # The CPU allocates for a run as it is queued, so it would need two sets.
+        _flight.wait()
+        _C.await_working_memory()
     graph, bundling = program.graph, program.target.bundling
     with jax.enable_x64(True), _as_refusal:
         shortage.check(program.footprint)

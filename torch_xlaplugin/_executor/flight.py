@@ -1,6 +1,7 @@
 """Runs that have been started and have not finished, and the thread that sees them end."""
 
 import copy
+import ctypes
 import queue
 import threading
 from collections import deque
@@ -21,6 +22,7 @@ from torch_xlaplugin._runtime import errors, peers
 
 # After so long with no run, the CPU's working memory goes back to the system.
 IDLE_SECONDS = 2
+_RUNS_TO_SETTLE = 3
 
 
 class Run(NamedTuple):
@@ -140,6 +142,8 @@ class Flight:
         begun, self._last_end_ns = max(run.started_ns, self._last_end_ns), end
         statistics.sample("ExecuteTime", end - begun)
         run.program.run_times.append(end - begun)
+        if len(run.program.run_times) == _RUNS_TO_SETTLE and run.program.is_large:
+            ctypes.CDLL(None).malloc_trim(0)  # Of what the interpreter and the first uploads left.
         if events.listeners:
             events.publish(
                 Event(events.Kind.RUN, begun, end, program=run.program, sites=launch.sites)

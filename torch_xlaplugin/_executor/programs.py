@@ -16,6 +16,7 @@ from torch_xlaplugin._lowering.graph import Graph
 from torch_xlaplugin._lowering.printing import node_sites
 
 MAX_PROGRAMS = 512
+_LARGE_BYTES = 1 << 24
 _MAPS_FOR_A_VALUE = 6  # More than any program was seen to take.
 
 # Scalars that start to change one by one would each cost a compile. After this many, all vary.
@@ -67,16 +68,20 @@ class Program:
 
     @functools.cached_property
     def footprint(self) -> int | None:
-        """The bytes of inputs, outputs and temporaries. A buffer that is reused counts once.
-
-        It is first asked for before the first run, which is when the CPU has to know of it too.
-        """
+        """The bytes of inputs, outputs and temporaries. A buffer that is reused counts once."""
         if not (memory := self.compiled.result().memory_analysis()):
             return None
-        if self.target.devices[0].platform == "cpu":
-            _C.expect_working_memory(memory.temp_size_in_bytes)
         outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
         return memory.argument_size_in_bytes + outputs + memory.temp_size_in_bytes
+
+    @functools.cached_property
+    def is_large(self) -> bool:
+        """Whether each run allocates much of the host's memory. Asking has its temporaries kept."""
+        if self.target.devices[0].platform != "cpu" or not self.footprint:
+            return False
+        memory = self.compiled.result().memory_analysis()
+        _C.expect_working_memory(memory.temp_size_in_bytes)
+        return self.footprint - memory.argument_size_in_bytes > _LARGE_BYTES
 
     def lower(self, guarded: bool = True) -> Lowered:
         return compiler.lower(self.target, self.constants, [i for i, _ in self._packs], guarded)
