@@ -93,6 +93,43 @@ def test_a_readonly_cache_is_read_and_not_written(folder):
     assert [is_compiled(3), is_compiled(4), is_compiled(4)] == [False, True, True]
 
 
+def test_a_hit_lowers_nothing(folder, monkeypatch):
+    is_compiled()
+    monkeypatch.setattr(compiler, "lower", None)
+    assert not is_compiled()
+
+
+def test_steps_that_differ_in_one_detail_do_not_share_an_entry(folder):
+    steps = [
+        *(lambda x, n=n: x * n for n in (0.0, -0.0, 2, 2.5)),
+        *(lambda x, dim=dim: x.cumsum(dim) for dim in (0, 1)),
+        *(lambda x, row=row: x[row] + 1 for row in (0, 1)),
+        *(lambda x, how=how: x.div(2, rounding_mode=how) for how in ("floor", "trunc")),
+        lambda x: x - x.T,
+        lambda x: x.T - x,
+        lambda x: x.double() * 2,
+    ]
+    x = torch.tensor([[1.0, -3.0], [5.0, 8.0]])
+    for step in steps * 2:
+        programs._programs.clear()
+        assert repr(step(x.to(XLA)).tolist()) == repr(step(x).tolist())
+    assert metrics.counter_value("PersistentCacheHit") == len(steps)
+
+
+def test_an_edited_lowering_of_a_users_misses(tmp_path):
+    program = """
+        import torch, torch_xlaplugin.library
+        @torch.library.custom_op("mine::scale", mutates_args=())
+        def scale(x: torch.Tensor) -> torch.Tensor:
+            raise NotImplementedError
+        torch_xlaplugin.library.register_lowering(scale)(lambda x: x * {})
+        print(scale(torch.ones(1).to("xla")).item())
+    """
+    for factor in 2.0, 3.0:
+        run = run_python(program.format(factor), XLA_PERSISTENT_CACHE_PATH=str(tmp_path))
+        assert float(run.stdout) == factor
+
+
 def test_other_flags_miss(folder, monkeypatch):
     is_compiled()
     monkeypatch.setitem(compiler._OPTIONS, "xla_allow_excess_precision", True)

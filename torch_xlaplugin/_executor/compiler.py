@@ -3,28 +3,24 @@
 import contextlib
 import ctypes
 import functools
-import hashlib
-import os
+import pickle
 import re
 import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jaxlib
 import numpy as np
 from jax.experimental import serialize_executable
 from jax.stages import Compiled, Lowered
 
-from torch_xlaplugin._base import processor, settings, statistics, threads
+from torch_xlaplugin._base import settings, statistics
 from torch_xlaplugin._base.console import complain
-from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._executor import disk_cache, signals
+from torch_xlaplugin._executor import cache_keys, disk_cache, signals
 from torch_xlaplugin._executor.partitioning import Target
 from torch_xlaplugin._lowering import native
 from torch_xlaplugin._lowering.call import Scalars
@@ -49,7 +45,6 @@ _DETERMINISTIC_CUDA_OPTIONS = {
 
 _THREAD = "xla-compile"
 _SECONDS_TO_STOP = 5
-_CACHE_FORMAT = 1
 QUIET_SECONDS = 5
 _MIN_NODES_TO_TRIM = 10
 
@@ -92,60 +87,34 @@ def options(target: Target) -> dict[str, Any]:
     return {name: value for name, value in ours.items() if name not in theirs} | {**target.options}
 
 
-@functools.cache
-def _environment() -> str:
-    """All that an executable depends on, besides its program and options."""
-    device = client.device()
-    versions = (
-        _CACHE_FORMAT,
-        sys.version,
-        jax.__version__,
-        jaxlib.__version__,
-        Path(_C.__file__).name,
-    )
-    machine = (
-        device.client.platform_version,
-        device.device_kind,
-        device.id,
-        processor.features(),
-    )
-    flags = os.environ.get("XLA_FLAGS"), os.environ.get("LIBTPU_INIT_ARGS")
-    return repr((versions, machine, threads.count(), flags))
-
-
-def _cache_key(lowered: Lowered, target: Target) -> str:
-    # The text has no locations. They hold Python stacks, which any edit of a script would change.
-    devices = [(device.id, device.process_index) for device in target.devices]
-    described = lowered.as_text() + repr((_environment(), options(target), devices))
-    return hashlib.sha256(described.encode()).hexdigest()
-
-
-def _load(key: str, lowered: Lowered, target: Target) -> Compiled | None:
+def _load(key: str, target: Target) -> Compiled | None:
     # XLA dumps a program only while it compiles it.
     dumping = "--xla_dump_to" in settings.text("XLA_FLAGS")
     payload = None if dumping else disk_cache.load(key)
     if payload is None:
         return None
     try:
+        serialized, in_tree, out_tree = pickle.loads(payload)
         return serialize_executable.deserialize_and_load(
-            payload, lowered.in_tree, lowered.out_tree, client.device().client, target.devices
+            serialized, in_tree, out_tree, client.device().client, target.devices
         )
     except jax.errors.JaxRuntimeError:
         return None
 
 
 def build(target: Target, constants: Scalars, packs: Sequence[np.ndarray]) -> Compiled:
-    begun = time.perf_counter_ns()
-    lowered = lower(target, constants, packs)
-    key = _cache_key(lowered, target)
-    if executable := _load(key, lowered, target):
+    begun, chosen = time.perf_counter_ns(), options(target)
+    lowered = functools.cache(lambda: lower(target, constants, packs))
+    key = cache_keys.of_graph(target, constants, packs, chosen)
+    key = key or cache_keys.of_lowered(lowered(), target, chosen)
+    if executable := _load(key, target):
         statistics.count("PersistentCacheHit")
         statistics.sample("PersistentCacheLoadTime", time.perf_counter_ns() - begun)
         return executable
     statistics.count("PersistentCacheMiss")
-    executable = lowered.compile(options(target))
+    executable = lowered().compile(chosen)
     with contextlib.suppress(jax.errors.JaxRuntimeError):  # Not every program can be serialized.
-        disk_cache.store(key, serialize_executable.serialize(executable)[0])
+        disk_cache.store(key, pickle.dumps(serialize_executable.serialize(executable)))
     if len(target.graph.nodes) >= _MIN_NODES_TO_TRIM:
         # The compiler's threads free hundreds of megabytes, which malloc would keep for them.
         ctypes.CDLL(None).malloc_trim(0)

@@ -77,9 +77,9 @@ class Program:
     @functools.cached_property
     def is_large(self) -> bool:
         """Whether each run allocates much of the host's memory. Asking has its temporaries kept."""
-        if self.target.devices[0].platform != "cpu" or not self.footprint:
-            return False
         memory = self.compiled.result().memory_analysis()
+        if self.target.devices[0].platform != "cpu" or not (memory and self.footprint):
+            return False
         _C.expect_working_memory(memory.temp_size_in_bytes)
         return self.footprint - memory.argument_size_in_bytes > _LARGE_BYTES
 

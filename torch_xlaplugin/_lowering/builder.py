@@ -194,7 +194,12 @@ def call_of(
     key = op, repr(arguments), repr(layouts), modes
     # Nearly every schedule changes the learning rate, and to find that out would cost a compile.
     rates = [v for a, v in zip(op._schema.arguments, arguments, strict=True) if a.name == "lr"]
-    return _calls.get(key) or _calls.setdefault(key, Call(op._schema.name, arguments, body, rates))
+    if known := _calls.get(key):
+        return known
+    call = Call(op._schema.name, arguments, body, rates)
+    if op.namespace == "aten" or op.name() == "xlaplugin::collective":
+        call.built_from = repr(key)
+    return _calls.setdefault(key, call)
 
 
 def lowered_by(op: OpOverload) -> OpOverload:

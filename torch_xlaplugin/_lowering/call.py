@@ -86,6 +86,7 @@ class Call:
     returns: list[Returned]
     writes: list[Write]
     checks: list[checks.Check]
+    built_from: str | None = None  # For an operator that no user's code has a part in.
     _original: "Call"
 
     def __init__(
@@ -136,6 +137,11 @@ class Call:
         if self.random:
             self.varying.append(len(self.scalars))
             self.scalars.append(INT)
+
+    @property
+    def recipe(self) -> str | None:
+        """Calls with one recipe lower alike, in any process that has the same libraries."""
+        return self.built_from and repr((self.built_from, self.reads, self.writes, self.returns))
 
     @property
     def has_all_operands(self) -> bool:

@@ -75,6 +75,10 @@ class Access:
         self._is_stretch = has_no_gaps and (len(self.base.shape) == 1 or not self.is_block)
         self.is_block |= self._is_stretch
 
+    @property
+    def recipe(self) -> str:
+        return repr(vars(self))
+
     def emit(self, operands: Sequence[Array], scalars: Scalars) -> tuple[list[Array], list[Array]]:
         spec = self.view.spec
         if self.kind == BLANK:

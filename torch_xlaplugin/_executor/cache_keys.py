@@ -1,0 +1,74 @@
+"""What names a program in the disk cache."""
+
+import functools
+import hashlib
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jaxlib
+import numpy as np
+from jax.stages import Lowered
+
+from torch_xlaplugin._base import processor, threads
+from torch_xlaplugin._base.extension import _C
+from torch_xlaplugin._executor.partitioning import Sharded, Target
+from torch_xlaplugin._lowering.call import Scalars
+from torch_xlaplugin._runtime import client
+
+_FORMAT = 2
+_PACKAGE = Path(__file__).parents[1]
+
+
+def _sources() -> bytes:
+    digest = hashlib.sha256()
+    for path in sorted([*_PACKAGE.glob("_lowering/**/*.py"), *_PACKAGE.glob("_executor/*.py")]):
+        digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.digest()
+
+
+# Read now, while the files are still those that were imported.
+_SOURCES = _sources()
+
+
+@functools.cache
+def _environment() -> str:
+    """All that an executable depends on, besides its program and options."""
+    device = client.device()
+    versions = _FORMAT, sys.version, jax.__version__, jaxlib.__version__, Path(_C.__file__).name
+    machine = device.client.platform_version, device.device_kind, device.id, processor.features()
+    flags = os.environ.get("XLA_FLAGS"), os.environ.get("LIBTPU_INIT_ARGS")
+    return repr((versions, machine, flags))
+
+
+def _key(program: object, target: Target, options: Mapping[str, Any]) -> str:
+    devices = [(device.id, device.process_index) for device in target.devices]
+    described = program, _environment(), threads.count(), options, devices
+    return hashlib.sha256(repr(described).encode()).hexdigest()
+
+
+def of_lowered(lowered: Lowered, target: Target, options: Mapping[str, Any]) -> str:
+    # The text has no locations. They hold Python stacks, which any edit of a script would change.
+    return _key(lowered.as_text(), target, options)
+
+
+def of_graph(
+    target: Target, constants: Scalars, packs: Sequence[np.ndarray], options: Mapping[str, Any]
+) -> str | None:
+    """From all that lowering would read. None if that includes a user's code, or a mesh."""
+    graph = target.graph
+    calls = {id(node.call): node.call for node in graph.nodes}
+    recipes = {ident: call.recipe for ident, call in calls.items()}
+    if None in recipes.values() or isinstance(target, Sharded):
+        return None
+    numbers = {ident: number for number, ident in enumerate(calls)}
+    nodes = [(numbers[id(node.call)], node.operands) for node in graph.nodes]
+    varying = [pack.tolist() for pack in packs]
+    unread = {index for pack in varying for index in pack}
+    fixed = [number.tobytes() for index, number in enumerate(constants) if index not in unread]
+    structure = list(recipes.values()), nodes, graph.outputs, graph.donated, bool(target.bundling)
+    lowerings = _SOURCES, sorted(jax.config.values.items()), processor.has_bfloat16()
+    return _key((structure, varying, fixed, lowerings), target, options)
