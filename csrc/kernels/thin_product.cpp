@@ -3,6 +3,7 @@
 // rate.
 #include <ATen/EmptyTensor.h>
 #include <ATen/TensorIterator.h>
+#include <ATen/ops/mm.h>
 #include <torch/library.h>
 
 #include "aten/description.h"
@@ -14,6 +15,8 @@ namespace {
 constexpr int64_t kMaxThinRows = 8;  // As in `_lowering/ops/products.py`.
 constexpr int64_t kNumbersForAThread = 1 << 14;
 constexpr int64_t kColumnsInCache = 1 << 10;
+// Shorter dense runs fill too few lanes, unless ATen's call would take longer than the product.
+constexpr int64_t kMinRun = 32, kMaxTinyWork = 1 << 11;
 constexpr int kStreams = 4;
 
 // `sums` grows by `a @ b`. The rows of `a` and of `sums` are dense.
@@ -96,11 +99,15 @@ bool is_dense_along(const at::Tensor& x, int64_t dim) {
   return x.strides()[dim] == 1 || x.sizes()[dim] == 1;
 }
 
+bool lies_by_columns(const at::Tensor& b) {
+  return is_dense_along(b, 0) && (b.size(1) == 1 || b.stride(1) != 1);
+}
+
 // `bias` is null, or has a number for each column.
 void multiply_thin(const at::Tensor& rows, const at::Tensor& b, const float* bias,
                    const at::Tensor& out) {
   at::Tensor a = is_dense_along(rows, 1) ? rows : rows.contiguous();
-  bool by_columns = is_dense_along(b, 0) && (b.size(1) == 1 || b.stride(1) != 1);
+  bool by_columns = lies_by_columns(b);
   Thin job{a.size(0),
            a.size(1),
            a.const_data_ptr<float>(),
@@ -135,9 +142,10 @@ bool is_plain_float(const at::Tensor& x, int64_t rank) {
 }
 
 bool is_thin(const at::Tensor& a, const at::Tensor& b) {
-  return is_plain_float(a, 2) && is_plain_float(b, 2) && a.size(1) == b.size(0) &&
-         (a.size(0) <= kMaxThinRows || a.size(1) == 1) &&
-         (is_dense_along(b, 0) || is_dense_along(b, 1));
+  if (!is_plain_float(a, 2) || !is_plain_float(b, 2) || a.size(1) != b.size(0)) return false;
+  int64_t dense = lies_by_columns(b) ? 0 : 1;
+  bool pays = b.size(dense) >= kMinRun || a.size(0) * b.numel() <= kMaxTinyWork;
+  return is_dense_along(b, dense) && pays && (a.size(0) <= kMaxThinRows || a.size(1) == 1);
 }
 
 bool is_one(const c10::IValue& x) { return x.isInt() && x.toInt() == 1; }
@@ -162,6 +170,7 @@ bool thin_or_not(const c10::OperatorHandle& op, Stack& stack, Seed) {
 }
 
 at::Tensor& thin_product(const at::Tensor& a, const at::Tensor& b, at::Tensor& out) {
+  if (!is_thin(a, b)) return at::mm_out(out, a, b);
   multiply_thin(a, b, nullptr, out);
   return out;
 }
