@@ -43,8 +43,7 @@ class Launch:
     def resolve(
         self,
         buffers: Sequence[jax.Array | np.ndarray | None],
-        bundle: object = None,
-        members: Sequence[int] = (),
+        bundles: Sequence[tuple[object, Sequence[int]]] = (),
     ) -> None: ...
     def fail(self, error: Exception) -> None: ...
     def poison(self, output: int, error: Exception) -> None: ...

@@ -46,6 +46,8 @@ py::object argument(Data& data) {
   return borrow(data.buffer);
 }
 
+using Bundles = std::vector<std::pair<py::object, std::vector<int32_t>>>;
+
 // One graph on its way through the executor.
 class Launch {
  public:
@@ -137,15 +139,17 @@ class Launch {
     return true;
   }
 
-  // The outputs `members` lie in `bundle`, and `buffers` has the others.
-  void resolve(const py::sequence& buffers, const py::object& bundle,
-               const std::vector<int32_t>& members) {
+  // Each bundle comes with the outputs that are its members, and `buffers` has the others.
+  void resolve(const py::sequence& buffers, const Bundles& bundles) {
     set_runs_in_flight(true);
-    for (int32_t i = 0, member = 0; i < std::ssize(graph_.outputs); ++i) {
-      Data& data = *graph_.outputs[i];
-      bool is_member = member < std::ssize(members) && members[member] == i;
-      data.buffer = keep(is_member ? bundle : py::object(buffers[i - member]));
-      data.member = is_member ? member++ : -1;
+    for (const auto& [bundle, members] : bundles) {
+      for (int32_t member = 0; int32_t output : members) {
+        graph_.outputs.at(output)->buffer = keep(bundle);
+        graph_.outputs[output]->member = member++;
+      }
+    }
+    for (size_t next = 0; const auto& data : graph_.outputs) {
+      if (data->member < 0) data->buffer = keep(buffers[next++]);
     }
     release();
   }
@@ -283,8 +287,7 @@ void bind_launch(py::module_& module) {
       .def("placements", &Launch::placements)
       .def("replace_input", &Launch::replace_input)
       .def("bundled_inputs", &Launch::bundled_inputs)
-      .def("resolve", &Launch::resolve, py::arg("buffers"), py::arg("bundle") = py::none(),
-           py::arg("members") = std::vector<int32_t>())
+      .def("resolve", &Launch::resolve, py::arg("buffers"), py::arg("bundles") = Bundles())
       .def("fail", &Launch::fail)
       .def("poison", &Launch::poison)
       .def("input_errors", &Launch::input_errors);

@@ -9,7 +9,7 @@ from support import XLA, assert_close, running, samples, twins
 from torch import nn
 
 import torch_xlaplugin
-from torch_xlaplugin._executor import bundles
+from torch_xlaplugin._executor import bundles, programs
 
 
 class Training:
@@ -30,15 +30,21 @@ class Training:
 
 @pytest.fixture
 def both():
-    return list(map(Training, twins(nn.Sequential(*(nn.Linear(4, 4) for _ in range(4))).double())))
+    return list(map(Training, twins(nn.Sequential(*(nn.Linear(4, 4) for _ in range(8))).double())))
 
 
 def test_a_step_that_follows_itself_joins_its_state_once(both):
     with mock.patch.object(bundles, "_join", wraps=bundles._join) as join:
         for training in both * 4:
             training.step()
-    assert (join.call_count, len(join.call_args[0][0]), samples("CompileTime")) == (1, 24, 1)
+    assert (join.call_count, len(join.call_args[0][0]), samples("CompileTime")) == (1, 48, 1)
     assert_close(both[1].state(), both[0].state())
+
+
+def test_gradients_leave_in_one_buffer(both):
+    both[1].step()
+    executable = next(reversed(programs._programs.values())).compiled.result()
+    assert executable.out_tree.num_leaves == 3  # With the state and the status.
 
 
 def read(model):
@@ -66,7 +72,11 @@ def swap(model):
     model[0].bias.data, model[1].bias.data = model[1].bias.data, model[0].bias.data
 
 
-@pytest.mark.parametrize("between", [read, evaluate, interpret, overwrite, keep, swap])
+def gradients(model):
+    return [param.grad.cpu() for param in model.parameters()]
+
+
+@pytest.mark.parametrize("between", [read, evaluate, interpret, overwrite, keep, swap, gradients])
 def test_whatever_comes_between_steps(both, between):
     def run(training):
         seen = []
@@ -90,7 +100,10 @@ def test_a_failed_step_leaves_every_member_as_it_was(both):
 def test_a_spoiled_input_overwrites_no_member():
     state = [torch.full((3,), float(i)).to(XLA) for i in range(20)]
 
+    doubled = []
+
     def add(amount):
+        doubled[:] = [tensor * 2 for tensor in state]
         for tensor in state:
             tensor += amount
         torch_xlaplugin.sync(wait=True)
@@ -103,3 +116,4 @@ def test_a_spoiled_input_overwrites_no_member():
     with pytest.raises(IndexError):
         add(spoiled)
     assert [tensor[0].item() for tensor in state] == list(range(1, 21))
+    assert [tensor[0].item() for tensor in doubled] == list(range(2, 42, 2))

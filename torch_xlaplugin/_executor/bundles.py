@@ -2,6 +2,7 @@
 
 jaxlib spends about 4 us on each buffer that a run takes or gives. While one program follows itself,
 its bundle goes from run to run. Anything else that wants a member takes the bundle apart.
+Their gradients, which are seldom looked at once the step has used them, leave in a second bundle.
 """
 
 import collections
@@ -56,13 +57,28 @@ class Bundling:
         places = _without(range(len(graph.inputs)), self.inputs)
         donated = set(graph.donated)
         self.donated = [0, *(1 + place for place, i in enumerate(places) if i in donated)]
+        # Only its size tells a gradient. A loss, which may well be read, stays by itself.
+        sizes = set(map(math.prod, self.shapes)) - {1}
+        results = [graph.values[value] for value in graph.outputs]
+        alike = [
+            output
+            for output in range(len(graph.donated), len(results))
+            if results[output].dtype == dtype and results[output].size in sizes
+        ]
+        self._gradients = alike if len(alike) >= _MIN_MEMBERS else []
+        self._gradient_shapes = tuple(results[output].shape for output in self._gradients)
 
     def wrap(self, step: Step) -> Step:
         @functools.wraps(step)
         def bundled(bundle: jax.Array, *others: jax.Array) -> Sequence[jax.Array]:
             outputs = step(*_with(others, self.inputs, native.split(bundle, self.shapes)))
-            members = [outputs[index] for index in self.outputs]
-            return native.join(members), *_without(outputs, self.outputs)
+            state, *gradients = (
+                native.join([outputs[index] for index in members])
+                for members in (self.outputs, self._gradients)
+                if members
+            )
+            *alone, status = _without(outputs, self.outputs + self._gradients)
+            return state, *alone, *gradients, status
 
         return bundled
 
@@ -70,8 +86,18 @@ class Bundling:
         with jax.default_device(device):
             return [_join([inputs[i] for i in self.inputs]), *_without(inputs, self.inputs)]
 
+    def bundles(self, results: Sequence[jax.Array]) -> list[tuple[Bundle, list[int]]]:
+        """Those among a run's results, each with the outputs that are its members."""
+        found = [(Bundle(results[0], self.shapes), self.outputs)]
+        if self._gradients:
+            found.append((Bundle(results[-2], self._gradient_shapes), self._gradients))
+        return found
+
     def taken_apart(self, results: Sequence[jax.Array]) -> list[jax.Array]:
-        return _with(results[1:], self.outputs, Bundle(results[0], self.shapes).members)
+        outputs = [*results[1 : -1 - bool(self._gradients)], results[-1]]
+        for bundle, members in self.bundles(results):  # The state's outputs come first.
+            outputs = _with(outputs, members, bundle.members)
+        return outputs
 
 
 def _without(items: Sequence[Any], positions: list[int]) -> list[Any]:

@@ -28,7 +28,6 @@ from torch_xlaplugin._executor import (
     shortage,
     signals,
 )
-from torch_xlaplugin._executor.bundles import Bundle
 from torch_xlaplugin._executor.flight import Flight, Run
 from torch_xlaplugin._lowering.graph import Graph
 from torch_xlaplugin._runtime import client, errors, placements, transfers
@@ -139,7 +138,7 @@ def _start(launch: _C.Launch) -> None:
             _flight.report(next(iter(launch.input_errors().values())), undos)
             undos = []
         elif bundling:
-            launch.resolve(outputs[1:], Bundle(outputs[0], bundling.shapes), bundling.outputs)
+            launch.resolve(outputs[1:], bundling.bundles(outputs))
         else:
             launch.resolve(outputs)
         _launches.popleft()
