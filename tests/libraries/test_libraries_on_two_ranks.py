@@ -1,15 +1,40 @@
-"""Each step of two_ranks.py sees all 16 rows, so it must equal a step on them in one process."""
+"""Each step on two ranks sees all 16 rows, so it must equal a step on them in one process."""
 
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import lightning
+import pytest
 import torch
 import torch.nn.functional as F
 from lightning_runs import QUIET, Classifier, loader, network
 from support import assert_close
+
+
+def trained():
+    x, y = loader(16).dataset.tensors
+    optimizer = torch.optim.SGD((model := network()).parameters(), lr=0.5)
+    for _ in range(3):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    return model
+
+
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_accelerates_launcher_with_fsdp(tmp_path, version):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "2"]
+    address = ["--main_process_ip", "127.0.0.1", "--main_process_port", str(port)]
+    script = Path(__file__).with_name("accelerate_with_fsdp.py")
+    command = [*launcher, *address, "--use_fsdp", "--fsdp_version", version, script, tmp_path / "w"]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert_close(torch.load(tmp_path / "w"), trained().state_dict())
 
 
 def test_lightning_and_trainer_match_one_process_with_the_whole_batch(tmp_path):
@@ -23,11 +48,6 @@ def test_lightning_and_trainer_match_one_process_with_the_whole_batch(tmp_path):
     for strategy in "xla", "ddp_fork":
         assert_close(torch.load(tmp_path / f"{strategy}.pt"), model.state_dict())
 
-    x, y = loader(16).dataset.tensors
-    optimizer = torch.optim.SGD((model := network()).parameters(), lr=0.5)
-    for _ in range(3):
-        optimizer.zero_grad()
-        F.cross_entropy(model(x), y).backward()
-        optimizer.step()
+    x, model = loader(16).dataset.tensors[0], trained()
     for rank in range(2):
         assert_close(torch.load(tmp_path / f"{rank}.pt"), model(x[:13]))
