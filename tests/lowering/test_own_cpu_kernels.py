@@ -79,6 +79,27 @@ def test_a_tap_that_meets_no_gradient_gets_exactly_none():
     assert not of_weight[:, :, 1:].any()
 
 
+@pytest.mark.parametrize(
+    ("shape", "taps", "options"),
+    [
+        ((3, 19, 7, 9), (3, 3), {"padding": 1}),
+        ((2, 8, 20, 31), (5, 2), {"stride": (2, 3), "padding": (3, 1)}),
+        ((1, 11, 9, 8), (3, 3), {"stride": 2, "dilation": (3, 2)}),
+        ((2, 9, 3, 3), (1, 1), {"stride": 4, "padding": 5}),
+        ((5, 16, 70), (4,), {"padding": 3}),
+    ],
+)
+def test_depthwise_convolutions_of_small_planes(shape, taps, options):
+    def convolve(x, weight):
+        function = F.conv2d if x.ndim == 4 else F.conv1d
+        y = function(x.requires_grad_(), weight.requires_grad_(), groups=len(weight), **options)
+        return y, torch.autograd.grad(y, [x, weight], y.detach())
+
+    tensors = map(whole_numbers, [shape, (shape[1], 1, *taps)])
+    assert_like_eager(convolve, *tensors, rtol=0, atol=0)
+    assert calls("channelwise") == 1
+
+
 @pytest.fixture
 def two_threads():
     before = torch.get_num_threads()

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array, ShapeDtypeStruct, lax
-from torch._ops import OpOverload
 
 from torch_xlaplugin._base import threads
 from torch_xlaplugin._lowering import native
@@ -26,6 +25,7 @@ _MIN_POSITIONS = 64
 _MAX_TAPS = 1024
 _MIN_CHANNELS = 8
 _MIN_TILES = 16
+_MAX_SMALL_PLANE = 256
 
 
 class Window(NamedTuple):
@@ -132,12 +132,13 @@ def _suits_winograd(x: Array, weight: Array, window: Window, shape: tuple[int, .
 
 
 class Depthwise(NamedTuple):
-    """csrc/kernels/depthwise.cpp. A sequence is a plane of one row."""
+    """csrc/kernels/depthwise.cpp or channelwise.cpp. A sequence is a plane of one row."""
 
     window: Window
+    kernel: str
 
     def _call(
-        self, op: OpOverload, like: Any, split: int | None, *operands: tuple[Array, int | None]
+        self, suffix: str, like: Any, split: int | None, *operands: tuple[Array, int | None]
     ) -> Array:
         rank = len(like.shape) - 2
         window = [
@@ -151,19 +152,18 @@ class Depthwise(NamedTuple):
 
         arguments = [native.operand(x.reshape(planar(x.shape)), dim) for x, dim in operands]
         results = {0: native.result(ShapeDtypeStruct(planar(like.shape), like.dtype), split)}
+        op = getattr(_OWN, self.kernel + suffix).default
         (y,) = native.call_aten(op, [*arguments, window], results, len(operands[0][0]))
         return cast(y.reshape(like.shape), like.dtype)
 
     def forward(self, x: Array, weight: Array) -> list[Array]:
         like = ShapeDtypeStruct(_output_shape(x, weight, self.window), x.dtype)
-        return [self._call(_OWN.depthwise.default, like, 0, (x, 0), (weight, None))]
+        return [self._call("", like, 0, (x, 0), (weight, None))]
 
     def backward(self, grad: Array, x: Array, weight: Array) -> list[Array]:
         return [
-            self._call(_OWN.depthwise_input_grad.default, x, 0, (grad, 0), (weight, None)),
-            self._call(
-                _OWN.depthwise_weight_grad.default, weight, None, (grad, 0), (x, 0), (weight, None)
-            ),
+            self._call("_input_grad", x, 0, (grad, 0), (weight, None)),
+            self._call("_weight_grad", weight, None, (grad, 0), (x, 0), (weight, None)),
         ]
 
 
@@ -262,7 +262,11 @@ def cpu_form(
     is_light = len(weight) == window.groups or weight.size <= _MAX_TAPS * window.groups
     is_planar = x.ndim <= 4 and widened(x.dtype) == jnp.float32 and not window.transposed
     if weight.shape[1] == 1 and is_light and is_planar:
-        return Depthwise(window)
+        are_small = (
+            _MIN_CHANNELS <= len(weight) == window.groups
+            and math.prod(shape[2:]) <= _MAX_SMALL_PLANE
+        )
+        return Depthwise(window, "channelwise" if are_small else "depthwise")
     if _suits_winograd(x, weight, window, shape):
         return Winograd(expand(window.padding, 2))
     # With fewer positions than output channels, the weight is larger than its columns.
