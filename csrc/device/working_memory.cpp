@@ -1,6 +1,7 @@
 #include "device/working_memory.h"
 
 #include <link.h>
+#include <malloc.h>
 #include <sys/mman.h>
 
 #include <atomic>
@@ -19,42 +20,89 @@ namespace {
 // Blocks start on one, which also tells most other pointers from them with no lock.
 constexpr size_t kHugePage = 1 << 21;
 
+using Sizes = std::unordered_map<void*, size_t>;
+
 struct Blocks {
   std::mutex mutex;
   std::condition_variable returned;
-  std::unordered_set<size_t> expected;
-  std::unordered_map<void*, size_t> lent;
+  bool is_idle = true;
+
+  // One block serves the temporaries of any program that needs no more.
+  std::unordered_set<size_t> working_sizes;
+  Sizes working;
   void* kept = nullptr;
   size_t kept_bytes = 0;
+
+  // An output may live for long, so it gets only a block of its own size.
+  std::unordered_set<size_t> output_sizes;
+  Sizes outputs;
+  std::unordered_multimap<size_t, void*> spare;
 };
 
 auto& blocks = *new Blocks;
 
-int lend(void** block, size_t alignment, size_t nbytes) {
-  if (nbytes < kHugePage) return posix_memalign(block, alignment, nbytes);
-  std::lock_guard lock(blocks.mutex);
-  if (alignment > kHugePage || !blocks.expected.contains(nbytes)) {
-    return posix_memalign(block, alignment, nbytes);
-  }
+size_t free_spare() {
+  size_t total = 0;
+  for (auto [size, block] : std::exchange(blocks.spare, {})) total += size, std::free(block);
+  return total;
+}
+
+int make(void** block, size_t nbytes) {
+  int error = posix_memalign(block, kHugePage, nbytes);
+  if (!error) madvise(*block, nbytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  return error;
+}
+
+int lend_working(void** block, size_t nbytes) {
   *block = std::exchange(blocks.kept, nullptr);
   size_t size = std::exchange(blocks.kept_bytes, 0);
   if (size < nbytes) {
     std::free(std::exchange(*block, nullptr));
-    if (int error = posix_memalign(block, kHugePage, size = nbytes)) return error;
-    madvise(*block, size, MADV_HUGEPAGE);
+    if (int error = make(block, size = nbytes)) return error;
   }
-  blocks.lent[*block] = size;
+  blocks.working[*block] = size;
   return 0;
+}
+
+int lend_output(void** block, size_t nbytes) {
+  if (auto found = blocks.spare.extract(nbytes)) {
+    *block = found.mapped();
+  } else {
+    free_spare();  // So the blocks never add up to more than were once in use together.
+    if (int error = make(block, nbytes)) return error;
+  }
+  blocks.outputs[*block] = nbytes;
+  return 0;
+}
+
+int lend(void** block, size_t alignment, size_t nbytes) {
+  if (nbytes >= kHugePage && alignment <= kHugePage) {
+    std::lock_guard lock(blocks.mutex);
+    bool is_output = blocks.output_sizes.contains(nbytes);
+    if (is_output || blocks.working_sizes.contains(nbytes)) {
+      blocks.is_idle = false;
+      return is_output ? lend_output(block, nbytes) : lend_working(block, nbytes);
+    }
+  }
+  return posix_memalign(block, alignment, nbytes);
 }
 
 void take_back(void* block) {
   if (block && reinterpret_cast<uintptr_t>(block) % kHugePage == 0) {
     std::lock_guard lock(blocks.mutex);
-    if (auto found = blocks.lent.extract(block); found && found.mapped() > blocks.kept_bytes) {
-      block = std::exchange(blocks.kept, block);
-      blocks.kept_bytes = found.mapped();
+    // An entry would be stale if its block had been freed by a way that does not lead here.
+    auto is_worth_keeping = [&](size_t size) {
+      return !blocks.is_idle && size <= malloc_usable_size(block);
+    };
+    if (auto found = blocks.outputs.extract(block); found && is_worth_keeping(found.mapped())) {
+      blocks.spare.emplace(found.mapped(), std::exchange(block, nullptr));
+    } else if (found = blocks.working.extract(block); found) {
+      blocks.returned.notify_all();
+      if (found.mapped() > blocks.kept_bytes && is_worth_keeping(found.mapped())) {
+        block = std::exchange(blocks.kept, block);
+        blocks.kept_bytes = found.mapped();
+      }
     }
-    blocks.returned.notify_all();
   }
   std::free(block);
 }
@@ -94,23 +142,27 @@ int redirect_if_jaxlib(dl_phdr_info* library, size_t, void*) {
 
 }  // namespace
 
-void expect_working_memory(size_t nbytes) {
-  if (nbytes < kHugePage) return;
+void expect_working_memory(size_t temporaries, const std::vector<size_t>& outputs) {
   [[maybe_unused]] static int once = dl_iterate_phdr(redirect_if_jaxlib, nullptr);
   std::lock_guard lock(blocks.mutex);
-  blocks.expected.insert(nbytes);
+  if (temporaries >= kHugePage) blocks.working_sizes.insert(temporaries);
+  for (size_t nbytes : outputs) {
+    if (nbytes >= kHugePage) blocks.output_sizes.insert(nbytes);
+  }
 }
 
 void await_working_memory() {
   std::unique_lock lock(blocks.mutex);
-  blocks.returned.wait_for(lock, std::chrono::milliseconds(20), [] { return blocks.lent.empty(); });
-  blocks.lent.clear();  // What is still out went to a tensor of the same size.
+  blocks.returned.wait_for(lock, std::chrono::milliseconds(20),
+                           [] { return blocks.working.empty(); });
+  blocks.working.clear();  // What is still out went to a tensor of the same size.
 }
 
 size_t release_working_memory() {
   std::lock_guard lock(blocks.mutex);
+  blocks.is_idle = true;
   std::free(std::exchange(blocks.kept, nullptr));
-  return std::exchange(blocks.kept_bytes, 0);
+  return std::exchange(blocks.kept_bytes, 0) + free_spare();
 }
 
 }  // namespace xlaplugin

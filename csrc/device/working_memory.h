@@ -1,20 +1,22 @@
-// XLA:CPU asks malloc for one block of temporaries at each run. malloc maps a large one afresh, and
-// the run then faults on every page: up to a quarter of a step. jaxlib takes no allocator, so its
-// own imports of `posix_memalign` and `free` are pointed here, where one such block is kept between
-// runs. The rest of the process is unaffected, and every block is malloc's own, whoever frees it.
+// XLA:CPU asks malloc for its temporaries and outputs at each run. malloc maps a large block
+// afresh, and the run then faults on every page, or it keeps one in the arena of each thread that
+// has asked. jaxlib takes no allocator, so its own imports of `posix_memalign` and `free` are
+// pointed here, where such blocks are kept between runs. The rest of the process is unaffected, and
+// all are malloc's own.
 #pragma once
 
 #include <cstddef>
+#include <vector>
 
 namespace xlaplugin {
 
-// From now on a request of jaxlib's for exactly this size is taken for a run's temporaries.
-void expect_working_memory(size_t nbytes);
+// From now on a request of jaxlib's for exactly one of these sizes is taken for a run's.
+void expect_working_memory(size_t temporaries, const std::vector<size_t>& outputs);
 
-// For when all runs have given their results. XLA frees the last one's block a moment later.
+// For when all runs have given their results. XLA frees the last one's temporaries a moment later.
 void await_working_memory();
 
-// Frees the block that is being kept, and gives its size.
+// Frees the blocks that are being kept, and gives their size. None is kept until the next run.
 size_t release_working_memory();
 
 }  // namespace xlaplugin

@@ -1,4 +1,4 @@
-"""The block of temporaries that the CPU keeps from one run to the next."""
+"""The temporaries and outputs that the CPU keeps from one run to the next."""
 
 import time
 
@@ -39,8 +39,23 @@ def test_an_idle_process_gives_it_back():
     assert _C.release_working_memory() == 0
 
 
-def test_a_deleted_tensor_is_not_kept():
-    x = torch.ones(3001, 1001, device=XLA)
-    assert x.cpu().all()
+def computed(rows):
+    x = torch.ones(rows, 1001, device=XLA)
+    torch.xla.synchronize()
+    time.sleep(0.05)  # XLA lets go of it a moment later.
+    return x
+
+
+def test_outputs_of_many_sizes_do_not_pile_up():
+    for rows in 3001, 3002, 3003, 3003:
+        computed(rows)
+    torch.xla.synchronize()
+    assert _C.release_working_memory() == 4 * 3003 * 1001
+
+
+def test_a_tensor_deleted_while_idle_is_not_kept():
+    x = computed(3001)
+    torch.xla.empty_cache()
     del x
+    torch.xla.synchronize()
     assert _C.release_working_memory() == 0

@@ -76,11 +76,14 @@ class Program:
 
     @functools.cached_property
     def is_large(self) -> bool:
-        """Whether each run allocates much of the host's memory. Asking has its temporaries kept."""
+        """Whether each run allocates much of the host's memory. Asking has that kept for reuse."""
         memory = self.compiled.result().memory_analysis()
         if self.target.devices[0].platform != "cpu" or not (memory and self.footprint):
             return False
-        _C.expect_working_memory(memory.temp_size_in_bytes)
+        fresh = (self.graph.values[v] for v in self.graph.outputs[len(self.graph.donated) :])
+        _C.expect_working_memory(
+            memory.temp_size_in_bytes, [x.size * x.dtype.itemsize for x in fresh]
+        )
         return self.footprint - memory.argument_size_in_bytes > _LARGE_BYTES
 
     def lower(self, guarded: bool = True) -> Lowered:
