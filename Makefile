@@ -80,6 +80,7 @@ conformance: setup
 benchmark: setup
 	$(BIN)/python -m benchmarks.jobs
 	$(BIN)/python -m benchmarks --rounds 5 --json build/benchmarks.json --chart docs/images/speed.png
+	$(BIN)/python -m benchmarks.decoding
 	$(BIN)/python -m benchmarks.recording
 	$(BIN)/python -m benchmarks.depth
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 -m benchmarks.ranks
