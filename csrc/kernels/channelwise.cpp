@@ -148,11 +148,6 @@ XLA_VECTORISED void gather(Channels part, const float* grad, const float* x, flo
   }
 }
 
-float* floats_of(const at::Tensor& tensor) {
-  TORCH_CHECK(tensor.is_contiguous() && tensor.dim() == 4);
-  return tensor.data_ptr<float>();
-}
-
 at::Tensor& channelwise(const at::Tensor& x, const at::Tensor& weight, c10::IntArrayRef window,
                         at::Tensor& y) {
   slide({x, weight, y, window}, floats_of(x), floats_of(weight), floats_of(y));

@@ -123,16 +123,11 @@ class Planes {
   std::vector<std::array<int64_t, 3>> runs_;  // Where in a plane, where in the buffer, how many.
 };
 
-const float* numbers(const at::Tensor& tensor) {
-  TORCH_CHECK(tensor.is_contiguous() && tensor.dim() == 4);
-  return tensor.const_data_ptr<float>();
-}
-
 at::Tensor& depthwise(const at::Tensor& x, const at::Tensor& weight, c10::IntArrayRef window,
                       at::Tensor& y) {
   const Planes planes(x, weight, y, window);
   auto padded = planes.buffer(planes.parts), sums = planes.buffer(0);
-  const float *source = numbers(x), *weights = numbers(weight);
+  const float *source = floats_of(x), *weights = floats_of(weight);
   float* target = y.data_ptr<float>();
   for (int64_t plane = 0; plane < planes.batch * planes.channels; ++plane) {
     planes.pad_input(source + plane * planes.input, padded.data());
@@ -154,7 +149,7 @@ at::Tensor& depthwise_input_grad(const at::Tensor& grad, const at::Tensor& weigh
     by_part[offset / planes.part].push_back({-(offset % planes.part), index});
   }
   auto sums = planes.buffer(planes.parts), room = planes.buffer(0);
-  const float *source = numbers(grad), *weights = numbers(weight);
+  const float *source = floats_of(grad), *weights = floats_of(weight);
   float *padded = room.data() + planes.part, *target = of_x.data_ptr<float>();
   for (int64_t plane = 0; plane < planes.batch * planes.channels; ++plane) {
     const float* own = weights + plane % planes.channels * planes.multiplier * planes.taps.size();
@@ -176,7 +171,7 @@ at::Tensor depthwise_weight_grad(const at::Tensor& grad, const at::Tensor& x,
   auto padded = planes.buffer(planes.parts), of_y = planes.buffer(0), mask = planes.buffer(0);
   planes.pad_output(std::vector<float>(planes.output, 1).data(), mask.data());
   at::Tensor lanes = at::zeros({weight.numel(), kLanes}, weight.options());
-  const float *source = numbers(x), *grads = numbers(grad);
+  const float *source = floats_of(x), *grads = floats_of(grad);
   float* all = lanes.data_ptr<float>();
   const int64_t size = kLanes * std::ssize(planes.taps);
   for (int64_t plane = 0; plane < planes.batch * planes.channels; ++plane) {

@@ -1,6 +1,8 @@
 // Vectors of float32, for the kernels that we write ourselves.
 #pragma once
 
+#include <ATen/core/Tensor.h>
+
 #include <cstdint>
 
 // A function with this has a second body for processors with wider vectors. What it calls has to be
@@ -26,6 +28,12 @@ XLA_INLINED const Lanes& lanes(const float* first) {
 XLA_INLINED float sum_of(const Lanes& x) {
   Lanes half = x + Lanes{x[4], x[5], x[6], x[7], x[0], x[1], x[2], x[3]};
   return (half[0] + half[2]) + (half[1] + half[3]);
+}
+
+// Of a batch of images, or of their filters.
+inline float* floats_of(const at::Tensor& tensor) {
+  TORCH_CHECK(tensor.is_contiguous() && tensor.dim() == 4);
+  return tensor.data_ptr<float>();
 }
 
 constexpr int64_t rounded_up(int64_t count, int64_t unit) {

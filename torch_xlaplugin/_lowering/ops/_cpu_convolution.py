@@ -89,8 +89,8 @@ class Winograd(NamedTuple):
         return len(x) >= threads.count() and x.size > weight.size
 
     def _convolve(self, x: Array, weight: Array, transposed: bool) -> Array:
-        sizes = np.add(x.shape[2:], (2 * np.array(self.padding) - 2) * (-1 if transposed else 1))
-        like = ShapeDtypeStruct((len(x), weight.shape[transposed], *sizes.tolist()), x.dtype)
+        window = Window([1, 1], self.padding, [1, 1], transposed, [0, 0], 1)
+        like = ShapeDtypeStruct(_output_shape(x, weight, window), x.dtype)
         of_x, of_weight, of_y = (
             (0, None, 0) if self._by_batch(x, weight) else (None, int(transposed), 1)
         )
