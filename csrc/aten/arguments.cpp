@@ -38,9 +38,11 @@ std::optional<c10::Scalar> slot_value(const c10::IValue& argument, bool allowed)
     const at::Tensor& tensor = argument.toTensor();
     if (!is_cpu_scalar(tensor)) return std::nullopt;
     if (!allowed && tensor.unsafeGetTensorImpl()->is_wrapped_number()) return std::nullopt;
-    c10::Scalar number = tensor.scalar_type() == c10::kDouble && !tensor.is_neg()
-                             ? c10::Scalar(*tensor.const_data_ptr<double>())
-                             : tensor.item();
+    if (is_plain_number(tensor)) {
+      return tensor.scalar_type() == c10::kFloat ? *tensor.const_data_ptr<float>()
+                                                 : *tensor.const_data_ptr<double>();
+    }
+    c10::Scalar number = tensor.item();
     return fits_slot(number) ? std::optional(number) : std::nullopt;
   }
   if (allowed && (argument.isDouble() || argument.isInt())) return argument.toScalar();

@@ -12,6 +12,13 @@ inline bool is_xla(const at::Tensor& tensor) {
   return tensor.defined() && tensor.device().type() == kXla;
 }
 
+// A 0-dim float32 or float64 on the CPU, whose memory has its value.
+inline bool is_plain_number(const at::Tensor& tensor) {
+  return tensor.is_cpu() && tensor.dim() == 0 && tensor.has_storage() && !tensor.is_neg() &&
+         !tensor._is_zerotensor() && !tensor.unsafeGetTensorImpl()->is_python_dispatch() &&
+         (tensor.scalar_type() == c10::kFloat || tensor.scalar_type() == c10::kDouble);
+}
+
 inline Cell& cell_of(const at::Tensor& tensor) {
   return cell_of(tensor.storage(), tensor.scalar_type());
 }

@@ -51,6 +51,19 @@ void abandon_at_exit(py::object objects) {
       nullptr);
 }
 
+// Adds 1 to each of an optimizer's step counts, if all are plain floats on the CPU.
+bool count_on(const std::vector<at::Tensor>& counts) {
+  bool are_plain = std::ranges::all_of(counts, [](const at::Tensor& count) {
+    return is_plain_number(count) && !count.requires_grad() && !count.is_inference();
+  });
+  if (!are_plain) return false;
+  for (const at::Tensor& count : counts) {
+    count.scalar_type() == c10::kFloat ? ++*count.data_ptr<float>() : ++*count.data_ptr<double>();
+    count.unsafeGetTensorImpl()->bump_version();
+  }
+  return true;
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
@@ -59,6 +72,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("abandon_at_exit", abandon_at_exit);
   module.def("dtype_of", [](int code) { return dtype_object(static_cast<c10::ScalarType>(code)); });
   module.def("code_of", [](c10::ScalarType dtype) { return static_cast<int>(dtype); });
+  module.def("count_on", count_on);
   module.def("kernel_error", kernel_error);
   module.def("expect_working_memory", expect_working_memory);
   module.def("await_working_memory", await_working_memory,

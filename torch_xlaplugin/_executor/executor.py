@@ -259,8 +259,9 @@ def mark_step() -> None:
     marks += 1
     statistics.count("MarkStep")
     _cut(may_split=False)
-    with _lock, _C.HeldSignals():
-        policy.step_marked()
+    if policy.has_unmarked_work():
+        with _lock, _C.HeldSignals():
+            policy.step_marked()
     _flight.raise_unreported()
 
 

@@ -152,7 +152,7 @@ class Flight:
         if failure is not None:
             launch.fail(failure)
             self._unreported += [] if inherited else [failure]
-        elif inherited or (graph.checks and status.any()):
+        elif inherited or (graph.checks and any(status.tobytes())):
             own: dict[int, Exception] = {}
             sites = launch.sites
             for (node, check), failed in zip(graph.checks, status, strict=False):

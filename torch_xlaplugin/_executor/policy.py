@@ -9,6 +9,7 @@ gets them compiled sooner, since it has asked for that.
 
 import dataclasses
 import functools
+import math
 import warnings
 from collections import OrderedDict, deque
 from concurrent.futures import Future
@@ -44,7 +45,7 @@ class _Record:
 
     runs: int = 0
     spent_ns: int = 0
-    fastest_ns: float = float("inf")
+    fastest_ns: float = math.inf
     scalars: np.ndarray | None = None  # Of an earlier run, which tell those that vary.
     verdict: str = ""  # Why it stays interpreted for good.
 
@@ -126,17 +127,21 @@ def reason_to_interpret(launch: _C.Launch) -> str:
     if execution.current != "auto":
         return ASKED
     record, program = _record(launch.key), programs.known(launch.key)
-    if record.verdict or (program and not program.compiled.done()):
-        return record.verdict or COMPILING
-    if program and (error := program.compiled.exception()):
-        record.verdict = FAILED
-        warnings.warn(f"A step stays interpreted, since its compile failed: {error}", stacklevel=2)
-        return FAILED
+    if record.verdict:
+        return record.verdict
+    if program and not program.executable:
+        if not program.compiled.done():
+            return COMPILING
+        if error := program.compiled.exception():
+            record.verdict = FAILED
+            message = f"A step stays interpreted, since its compile failed: {error}"
+            warnings.warn(message, stacklevel=2)
+            return FAILED
     if program and program.accepts(launch.scalars):
         times = program.run_times
-        if len(times) == times.maxlen and min(times) > 2 * record.fastest_ns:
-            record.verdict = SLOWER
-        record.fastest_ns = float("inf") if len(times) == times.maxlen else record.fastest_ns
+        if len(times) == times.maxlen and record.fastest_ns < math.inf:
+            record.verdict = SLOWER if min(times) > 2 * record.fastest_ns else ""
+            record.fastest_ns = math.inf
         return record.verdict
     size, is_free = len(launch), not compiler.running
     if program or (
@@ -191,9 +196,13 @@ def give_head_start() -> None:
             _record(launch.key).fastest_ns = work.all.spent_ns
 
 
+def has_unmarked_work() -> bool:
+    return bool(_steps[-1])
+
+
 def step_marked() -> None:
     global _marks, _repeats
-    if _steps[-1]:
+    if has_unmarked_work():
         _marks += 1
         _steps.append([])
         is_like = list(map(_identity, _steps[0])) == list(map(_identity, _steps[1]))

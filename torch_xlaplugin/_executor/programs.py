@@ -63,6 +63,8 @@ class Program:
         self.change = recompiles.note(graph, self.sites, self.constants, fixed)
 
         self.run_times: deque[int] = deque(maxlen=16)
+        self.executable: Compiled | None = None  # From its first run on.
+        self.is_large = False  # Whether each run allocates much of the host's memory.
         packed = [indices for indices, _ in self._packs]
         self.compiled = compiler.start(target, self.constants, packed, seen is not None)
 
@@ -74,17 +76,15 @@ class Program:
         outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
         return memory.argument_size_in_bytes + outputs + memory.temp_size_in_bytes
 
-    @functools.cached_property
-    def is_large(self) -> bool:
-        """Whether each run allocates much of the host's memory. Asking has that kept for reuse."""
-        memory = self.compiled.result().memory_analysis()
-        if self.target.devices[0].platform != "cpu" or not (memory and self.footprint):
-            return False
-        fresh = (self.graph.values[v] for v in self.graph.outputs[len(self.graph.donated) :])
-        _C.expect_working_memory(
-            memory.temp_size_in_bytes, [x.size * x.dtype.itemsize for x in fresh]
-        )
-        return self.footprint - memory.argument_size_in_bytes > _LARGE_BYTES
+    def prepare(self, executable: Compiled) -> None:
+        """Comes before the first run. On the CPU, it has the memory of a run kept for the next."""
+        memory = executable.memory_analysis()
+        if self.target.devices[0].platform == "cpu" and memory and self.footprint:
+            fresh = (self.graph.values[v] for v in self.graph.outputs[len(self.graph.donated) :])
+            sizes = [x.size * x.dtype.itemsize for x in fresh]
+            _C.expect_working_memory(memory.temp_size_in_bytes, sizes)
+            self.is_large = self.footprint - memory.argument_size_in_bytes > _LARGE_BYTES
+        self.executable = executable
 
     def lower(self, guarded: bool = True) -> Lowered:
         return compiler.lower(self.target, self.constants, [i for i, _ in self._packs], guarded)
@@ -158,6 +158,8 @@ def find(
         begun = events.now()
         program = start(launch, request)
     _programs.move_to_end(key)
+    if program.executable:
+        return program, program.executable
     try:
         executable = compiler.finish(program.compiled, program.graph)
     except Exception as error:
@@ -165,6 +167,7 @@ def find(
             raise
         del _programs[key]
         raise RefusedError from error
+    program.prepare(executable)
     if begun:
         events.emit(events.Kind.COMPILE, begun, program=program)
     return program, executable

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._torch.optimizers import step_counts
 from torch_xlaplugin._torch.optimizers.groups import Tensors, local_shards
 
@@ -30,10 +31,6 @@ def _is_plain(params: Tensors, options: dict[str, Any]) -> bool:
     )
 
 
-def _on_host(steps: Tensors) -> bool:
-    return all(step.is_cpu for step in steps)
-
-
 def _step(tensors: tuple[Tensors, ...], options: dict[str, Any], *more: str) -> None:
     fused = torch._fused_adamw_ if options["decoupled_weight_decay"] else torch._fused_adam_
     fused(*tensors, **{name: options[name] for name in (*_NUMBERS, "amsgrad", "maximize", *more)})
@@ -45,10 +42,8 @@ def default_step(theirs: Callable[..., None], *tensors: Tensors, **options: Any)
     is_plain, capturable = bool(local) and _is_plain(params, options), options["capturable"]
     if is_plain and capturable and step_counts.are_packed(steps, params[0].device):
         step_counts.advance(steps, None)
-    elif is_plain and not (capturable or torch.is_tensor(options["lr"])) and _on_host(steps):
-        # The counts stay on the CPU, as torch keeps them, and travel as the node's scalars.
-        torch._foreach_add_(steps, torch.ones((), device="cpu"), alpha=1.0)
-    else:
+    # Otherwise the counts stay on the CPU, as torch keeps them, and travel as the node's scalars.
+    elif not is_plain or capturable or torch.is_tensor(options["lr"]) or not _C.count_on(steps):
         return theirs(*tensors, **options)
     _step(local, options)
     # Unlike the operators that it stands for, it does not tell autograd what it changed.
