@@ -37,6 +37,7 @@ struct Blocks {
   std::unordered_set<size_t> output_sizes;
   Sizes outputs;
   std::unordered_multimap<size_t, void*> spare;
+  size_t recent_outputs = 0;  // Lent since the last wait.
 };
 
 auto& blocks = *new Blocks;
@@ -72,6 +73,7 @@ int lend_output(void** block, size_t nbytes) {
     if (int error = make(block, nbytes)) return error;
   }
   blocks.outputs[*block] = nbytes;
+  ++blocks.recent_outputs;
   return 0;
 }
 
@@ -97,12 +99,12 @@ void take_back(void* block) {
     if (auto found = blocks.outputs.extract(block); found && is_worth_keeping(found.mapped())) {
       blocks.spare.emplace(found.mapped(), std::exchange(block, nullptr));
     } else if (found = blocks.working.extract(block); found) {
-      blocks.returned.notify_all();
       if (found.mapped() > blocks.kept_bytes && is_worth_keeping(found.mapped())) {
         block = std::exchange(blocks.kept, block);
         blocks.kept_bytes = found.mapped();
       }
     }
+    blocks.returned.notify_all();
   }
   std::free(block);
 }
@@ -156,6 +158,10 @@ void await_working_memory() {
   blocks.returned.wait_for(lock, std::chrono::milliseconds(20),
                            [] { return blocks.working.empty(); });
   blocks.working.clear();  // What is still out went to a tensor of the same size.
+  // Outputs that have died follow at once. Nothing here tells them from those that live on.
+  blocks.returned.wait_for(lock, std::chrono::microseconds(300),
+                           [] { return blocks.spare.size() >= blocks.recent_outputs; });
+  blocks.recent_outputs = 0;
 }
 
 size_t release_working_memory() {

@@ -13,7 +13,7 @@ namespace xlaplugin {
 // From now on a request of jaxlib's for exactly one of these sizes is taken for a run's.
 void expect_working_memory(size_t temporaries, const std::vector<size_t>& outputs);
 
-// For when all runs have given their results. XLA frees the last one's temporaries a moment later.
+// For when all runs have given their results. XLA frees the last one's memory a moment later.
 void await_working_memory();
 
 // Frees the blocks that are being kept, and gives their size. None is kept until the next run.
