@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from torch_xlaplugin import runtime
-from torch_xlaplugin._executor import policy
+from torch_xlaplugin._executor import policy, programs
 from torch_xlaplugin.debug import metrics
 
 XLA = torch.device("xla", 0)
@@ -72,3 +72,18 @@ def run_python(program, *, check=True, **environment):
     run = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert not check or run.returncode == 0, run.stderr
     return run
+
+
+def latest_program():
+    """As it was lowered for this platform."""
+    return next(reversed(programs._programs.values())).lower().as_text()
+
+
+def calls(kernel):
+    """How often the latest program calls a CPU kernel of this name."""
+    return latest_program().count(f'::{kernel}"')
+
+
+def whole_numbers(shape):
+    """Every sum of their products is exact. None is 0, so no weight looks like a mask."""
+    return (torch.randint(1, 4, shape) * (torch.randint(2, shape) * 2 - 1)).float()

@@ -3,10 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import XLA, assert_like_eager, to
+from support import XLA, assert_like_eager, calls, to, whole_numbers
 from torch.utils._pytree import tree_leaves
-
-from torch_xlaplugin._executor import programs
 
 
 def convolved(x, weight, grad, padding=1):
@@ -18,15 +16,6 @@ def operands(make, batch, inputs, outputs, height, width, padding=(1, 1)):
     sizes = height + 2 * padding[0] - 2, width + 2 * padding[1] - 2
     shapes = (batch, inputs, height, width), (outputs, inputs, 3, 3), (batch, outputs, *sizes)
     return [make(shape) for shape in shapes]
-
-
-def calls(kernel):
-    return next(reversed(programs._programs.values())).lower().as_text().count(f'::{kernel}"')
-
-
-def whole_numbers(shape):
-    """Every sum of their products is exact. None is 0, so no weight looks like a mask."""
-    return (torch.randint(1, 4, shape) * (torch.randint(2, shape) * 2 - 1)).float()
 
 
 @pytest.mark.parametrize(

@@ -105,6 +105,8 @@ class Attention(NamedTuple):
         self, grad: Array, q: Array, k: Array, v: Array, y: Array, log_total: Array, *rest: Array
     ) -> list[Array]:
         op = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+        if widened(q.dtype) == jnp.float32:
+            op = torch.ops.xlaplugin.skipping_attention_backward.default
         gradients = self._call_aten(op, [grad, q, k, v, y, log_total], [q, k, v], rest[1:])
         return [cast(gradient, q.dtype) for gradient in gradients]
 

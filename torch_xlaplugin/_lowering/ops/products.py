@@ -19,6 +19,7 @@ _MIN_WORK_FOR_A_THREAD = 1 << 21
 _MAX_SMALL_MATRIX = 1 << 14
 _MIN_SMALL_WORK = 1 << 13  # Below this XLA compiles a loop of its own.
 _MAX_THIN_ROWS = 8
+_MIN_SIDE_TO_SKIP = 64  # Below this, to pick out rows takes as long as to multiply them.
 
 _OWN = torch.ops.xlaplugin
 
@@ -26,6 +27,16 @@ _OWN = torch.ops.xlaplugin
 def _is_thin(a: Array) -> bool:
     """Whether csrc/kernels/thin_product.cpp takes it on the left."""
     return a.ndim == 2 and len(a) <= _MAX_THIN_ROWS and native.for_products(a.dtype) == jnp.float32
+
+
+def _kernel(a: Array, b: Array) -> Any:
+    if a.ndim > 2:
+        return aten.bmm.out
+    if _is_thin(a):
+        return _OWN.thin_product.default
+    is_wide = min(*a.shape, b.shape[1]) >= _MIN_SIDE_TO_SKIP
+    may_skip = is_wide and native.for_products(a.dtype) == jnp.float32
+    return _OWN.skipping_product.default if may_skip else aten.mm.out
 
 
 def product_by_aten(a: Array, b: Array, flipped: tuple[bool, ...] = (False, False)) -> Array:
@@ -47,8 +58,7 @@ def product_by_aten(a: Array, b: Array, flipped: tuple[bool, ...] = (False, Fals
     # With few rows the time goes to fetching the other operand, at about 8 multiply-adds a number.
     work = max(like.size * inner, 8 * max(a.size, b.size))
     slices = min(like.shape[splits[2]], work // _MIN_WORK_FOR_A_THREAD)
-    op = aten.bmm.out if batch else _OWN.thin_product.default if _is_thin(a) else aten.mm.out
-    (y,) = native.call_aten(op, operands, {0: native.product(like, splits[2])}, slices)
+    (y,) = native.call_aten(_kernel(a, b), operands, {0: native.product(like, splits[2])}, slices)
     return cast(y, widened(a.dtype))
 
 
