@@ -1,6 +1,8 @@
+import functools
+
 import pytest
 import torch
-from support import XLA, assert_close, samples, twins
+from support import XLA, assert_close, assert_like_eager, latest_program, samples, twins
 
 import torch_xlaplugin
 from torch_xlaplugin.debug import metrics
@@ -75,3 +77,52 @@ def test_adams_default_step_is_one_node_that_autograd_sees():
     assert metrics.counter_names() == ["xla::_fused_adamw_"]
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def stepped(make, weights, grads):
+    """Some weights miss a step, so their counts differ from the others'."""
+    weights = [weight.clone().requires_grad_() for weight in weights]
+    optimizer = make(weights)
+    for step in range(3):
+        for index, (weight, grad) in enumerate(zip(weights, grads, strict=True)):
+            weight.grad = None if step == 1 and index % 7 == 0 else grad * (step - 0.7)
+        optimizer.step()
+        torch_xlaplugin.sync()
+    return weights, optimizer.state_dict()["state"]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda params: torch.optim.AdamW(params, lr=0.1, amsgrad=True),
+        lambda params: torch.optim.Adam(params, lr=0.1, weight_decay=0.1, maximize=True),
+        lambda params: torch.optim.Adam(params, lr=0.1, fused=True),
+    ],
+    ids=["AdamW", "Adam", "fused Adam"],
+)
+def test_many_small_parameters_step_together(make):
+    shapes = [(), (0,), (65, 64), (64, 64), *((n, 3) for n in range(1, 20))]
+    weights, grads = (
+        [
+            torch.randn(shape, dtype=dtype)
+            for shape in shapes
+            for dtype in (torch.float, torch.double)
+        ]
+        for _ in range(2)
+    )
+    assert_like_eager(functools.partial(stepped, make), weights, grads)
+    # In each dtype, one for the empty parameter, one for the large one, and one for the rest.
+    assert latest_program().count("call @_adam_step") == 2 * 3
+
+
+@pytest.mark.parametrize("count", [torch.tensor(4.0).double(), torch.tensor([4.0])])
+def test_a_loaded_step_count_of_another_kind_advances(count):
+    def step(weight):
+        optimizer = torch.optim.Adam([weight.requires_grad_()], lr=0.1)
+        weight.grad = torch.ones_like(weight)
+        moments = {name: torch.ones_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+        optimizer.state[weight] = {"step": count.clone(), **moments}
+        optimizer.step()
+        return weight, optimizer.state[weight]["step"].item()
+
+    assert_like_eager(step, torch.randn(3))

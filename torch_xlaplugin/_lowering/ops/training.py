@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from torch_xlaplugin._lowering import native
+from torch_xlaplugin._lowering.ops import _small_tensors
 from torch_xlaplugin._lowering.ops.arithmetic import lerp
 from torch_xlaplugin._lowering.registry import Scalar, aten, infers, lowers
 
@@ -64,18 +65,10 @@ def _unscaled(grads: Arrays, scale: Maybe, skipped: Maybe) -> tuple[Arrays, Arra
 
 @functools.partial(jax.jit, static_argnames=("decoupled", "maximize"))
 def _adam_step(
-    param: Array,
-    grad: Array,
-    mean: Array,
-    square: Array,
-    peak: Maybe,
-    rate: Array,
-    correction: Array,
-    shared: Arrays,
-    decoupled: bool,
-    maximize: bool,
-) -> tuple[Array, ...]:
-    """Traced once for each shape."""
+    tensors: Arrays, own: Arrays, shared: Arrays, decoupled: bool, maximize: bool
+) -> Arrays:
+    """Traced once for each shape. With AMSGrad the tensors end in the peak of the squares."""
+    (param, grad, mean, square, *peaks), (rate, correction) = tensors, own
     shrink, decay, to_mean, of_square, to_square, floor = shared
     grad = -grad if maximize else grad
     if decoupled:
@@ -84,8 +77,8 @@ def _adam_step(
         grad = jnp.where(decay == 0, grad, grad + decay * param)
     mean = lerp(mean, grad, to_mean)
     square = of_square * square + to_square * grad * grad
-    peak = square if peak is None else jnp.maximum(peak, square)
-    return param - rate * mean / (lax.sqrt(peak) * correction + floor), mean, square, peak
+    squares = [square, *(jnp.maximum(peak, square) for peak in peaks)]
+    return [param - rate * mean / (lax.sqrt(squares[-1]) * correction + floor), mean, *squares]
 
 
 def _register_adam(operator: Any, decoupled: bool) -> None:
@@ -123,14 +116,14 @@ def _register_adam(operator: Any, decoupled: bool) -> None:
                 lax.optimization_barrier(numbers.astype(dtype)), [()] * len(numbers)
             )
 
-        def update(i: int) -> tuple[Array, ...]:
-            own = rounded(params[i].dtype)
-            tensors = params[i], grads[i], means[i], squares[i], peaks[i] if amsgrad else None
-            return _adam_step(
-                *tensors, own[i], own[len(params) + i], own[-len(shared) :], decoupled, maximize
-            )
-
-        new = [list(column) for column in zip(*map(update, range(len(params))), strict=True)]
+        columns = [params, grads, means, squares, *[peaks] * amsgrad]
+        items = [
+            _small_tensors.Item(row, rounded(row[0].dtype)[i : 2 * len(params) : len(params)])
+            for i, row in enumerate(map(list, zip(*columns, strict=True)))
+        ]
+        step = functools.partial(_adam_step, decoupled=decoupled, maximize=maximize)
+        rows = _small_tensors.each(step, items, lambda dtype: rounded(dtype)[-len(shared) :])
+        new = [list(column) for column in zip(*rows, strict=True)]
         return (
             _unless(skipped, params, new[0]),
             written_grads,
