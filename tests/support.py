@@ -87,3 +87,12 @@ def calls(kernel):
 def whole_numbers(shape):
     """Every sum of their products is exact. None is 0, so no weight looks like a mask."""
     return (torch.randint(1, 4, shape) * (torch.randint(2, shape) * 2 - 1)).float()
+
+
+def attended(q, k, v, grad, mask=None, causal=False, scale=None):
+    """Attention's result, and the gradients of its operands."""
+    leaves = [x.requires_grad_() for x in (q, k, v)]
+    y = torch.nn.functional.scaled_dot_product_attention(
+        *leaves, mask, is_causal=causal, scale=scale, enable_gqa=True
+    )
+    return y, *torch.autograd.grad(y, leaves, grad)

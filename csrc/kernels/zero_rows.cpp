@@ -1,7 +1,6 @@
-// Float32 products and attention in CPU programs, less the rows of a gradient that are all zero.
-//
-// There is such a row for each position that the loss does not depend on: padding, a token with no
-// label, or all but the one that a classifier reads. Times finite numbers it adds nothing.
+// Float32 products and attention in CPU programs, which leave out the rows of zeros.
+#include "kernels/zero_rows.h"
+
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
 #include <ATen/ops/mm.h>
 #include <ATen/ops/tensor.h>
@@ -13,15 +12,6 @@
 #include "kernels/lanes.h"
 
 namespace xlaplugin {
-namespace {
-
-constexpr int64_t kRowsToProbe = 16;
-
-// Less of a saving would go to the copies and the check.
-bool is_worth_skipping(int64_t kept, int64_t rows) { return 4 * kept <= 3 * rows; }
-
-// A sum that overflows only costs the saving.
-bool is_finite(const at::Tensor& x) { return std::isfinite(x.sum().item<float>()); }
 
 XLA_VECTORISED bool is_zero(const float* row, int64_t length) {
   if (row[0] != 0) return false;
@@ -33,6 +23,18 @@ XLA_VECTORISED bool is_zero(const float* row, int64_t length) {
   }
   return std::all_of(row + i, row + length, [](float x) { return x == 0; });
 }
+
+bool are_finite(c10::ArrayRef<at::Tensor> tensors) {
+  return std::ranges::all_of(
+      tensors, [](const at::Tensor& x) { return std::isfinite(x.sum().item<float>()); });
+}
+
+namespace {
+
+constexpr int64_t kRowsToProbe = 16;
+
+// Less of a saving would go to the copies and the check.
+bool is_worth_skipping(int64_t kept, int64_t rows) { return 4 * kept <= 3 * rows; }
 
 // The rows of `x` that are not zero, if its product with `other` should do without the rest.
 std::optional<at::Tensor> rows_to_keep(const at::Tensor& x, const at::Tensor& other) {
@@ -49,7 +51,7 @@ std::optional<at::Tensor> rows_to_keep(const at::Tensor& x, const at::Tensor& ot
   for (int64_t row = 0; row < rows; ++row) {
     if (!is_zero(first + row * pitch, length)) kept.push_back(row);
   }
-  if (!is_worth_skipping(std::ssize(kept), rows) || !is_finite(other)) return std::nullopt;
+  if (!is_worth_skipping(std::ssize(kept), rows) || !are_finite(other)) return std::nullopt;
   return at::tensor(kept, c10::kLong);
 }
 
@@ -88,8 +90,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> skipping_attention_backward(
     const at::Tensor& y, const at::Tensor& log_total, double dropout, bool causal,
     const std::optional<at::Tensor>& mask, std::optional<double> scale) {
   int64_t queries = q.size(2), used = queries_in_use(grad);
-  bool skips = is_worth_skipping(used, queries) &&
-               std::ranges::all_of(std::array{q, k, v, y, log_total}, is_finite);
+  bool skips = is_worth_skipping(used, queries) && are_finite({q, k, v, y, log_total});
   auto first = [&](const at::Tensor& x) { return skips ? x.slice(2, 0, used) : x; };
   auto [of_q, of_k, of_v] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
       first(grad), first(q), k, v, first(y), first(log_total), dropout, causal,

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from support import XLA, assert_close, assert_like_eager, to
+from support import XLA, assert_close, assert_like_eager, latest_program, to
 from torch.utils._pytree import tree_leaves
 
 import torch_xlaplugin
@@ -95,8 +95,7 @@ def test_a_processor_with_bfloat16_instructions_gets_that_dtype(function, shapes
     monkeypatch.setattr(processor, "has_bfloat16", lambda: True)
     tensors = [torch.randn(shape).bfloat16() for shape in shapes]
     actual = to("cpu", with_gradients(function)(*to(XLA, tensors)))
-    text = next(reversed(programs._programs.values())).lower().as_text()
-    assert re.search(r"xlaplugin_call_aten.*-> tensor<\w+xbf16>", text)
+    assert re.search(r"xlaplugin_call_aten.*-> tensor<\w+xbf16>", latest_program())
     exact = with_gradients(function)(*(tensor.double() for tensor in tensors))
     eager = with_gradients(function)(*tensors)
     for ours, theirs, truth in zip(*map(tree_leaves, (actual, eager, exact)), strict=True):

@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
-from support import assert_like_eager, calls, whole_numbers
+from support import assert_like_eager, attended, calls, whole_numbers
 from torch import nn
 
 ROWS = 300
@@ -49,12 +48,6 @@ def test_zero_times_what_is_not_finite_is_nan(value):
     assert_like_eager(gradients, grad, x, weight, rtol=0, atol=0)
 
 
-def attention_gradients(q, k, v, grad, mask=None, causal=False):
-    leaves = [x.requires_grad_() for x in (q, k, v)]
-    y = F.scaled_dot_product_attention(*leaves, mask, is_causal=causal, enable_gqa=True)
-    return torch.autograd.grad(y, leaves, grad)
-
-
 def attention_operands(lengths):
     q, grad = torch.randn(2, len(lengths), 4, 130, 12)
     k, v = torch.randn(2, len(lengths), 2, 150, 12)
@@ -66,21 +59,21 @@ def attention_operands(lengths):
 def test_attention(lengths, mask):
     added = torch.randn(mask) if isinstance(mask, tuple) else None
     operands = *attention_operands(lengths), added, mask == "causal"
-    assert_like_eager(attention_gradients, *operands, rtol=1e-4, atol=1e-5)
+    assert_like_eager(attended, *operands, rtol=1e-4, atol=1e-5)
     assert calls("skipping_attention_backward")
 
 
 def test_a_late_query_of_one_head_is_kept():
     q, k, v, grad = attention_operands((1, 1))
     grad[1, 3, 90, 11] = 1
-    assert_like_eager(attention_gradients, q, k, v, grad, rtol=1e-4, atol=1e-5)
+    assert_like_eager(attended, q, k, v, grad, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("operand", [0, 1, 2, 4])
 def test_nan_among_the_unused_queries_spreads_as_in_eager(operand):
     operands = *attention_operands((5, 5)), torch.zeros(2, 1, 130, 150)
     operands[operand][0, 0, 100, 0] = torch.nan
-    assert_like_eager(attention_gradients, *operands, rtol=1e-4, atol=1e-5)
+    assert_like_eager(attended, *operands, rtol=1e-4, atol=1e-5)
 
 
 def test_an_encoder_on_a_padded_batch():

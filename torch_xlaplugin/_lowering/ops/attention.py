@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array, ShapeDtypeStruct, lax
 
-from torch_xlaplugin._base import threads
+from torch_xlaplugin._base import processor, threads
 from torch_xlaplugin._lowering import native
 from torch_xlaplugin._lowering.ops import _cudnn_attention
 from torch_xlaplugin._lowering.ops.random import survivors
@@ -19,6 +19,13 @@ _MIN_SCORES_FOR_ATEN = 1 << 17
 
 # Projections leave the heads inside the positions, and ATen's kernel takes any strides.
 _HEADS_INSIDE = (0, 2, 1, 3)
+
+# Past these sizes ATen's kernel is faster than ours.
+_MAX_SHORT_CAUSAL_KEYS = 1024
+_MAX_SHORT_KEY_NUMBERS = 1 << 14
+_SHORT_BLOCK = 16
+
+_OWN = torch.ops.xlaplugin
 
 
 class Attention(NamedTuple):
@@ -74,6 +81,17 @@ class Attention(NamedTuple):
         of_value = per_key(self._dropped(weights, seed), grad)
         return [cast(g, q.dtype) for g in (of_query, per_key(of_scores, q), of_value)]
 
+    def _is_short(self, q: Array, k: Array, mask: Any) -> bool:
+        """Whether csrc/kernels/short_attention.cpp takes it."""
+        (queries, features), keys = q.shape[2:], k.shape[2]
+        fits = widened(q.dtype) == jnp.float32 and features % _SHORT_BLOCK == 0 and not mask
+        if self.causal:
+            fits &= queries == keys and self.scale > 0  # ATen scales its mask as well.
+            pays = keys <= _MAX_SHORT_CAUSAL_KEYS
+        else:
+            pays = keys * features <= _MAX_SHORT_KEY_NUMBERS
+        return fits and pays and queries >= _SHORT_BLOCK and processor.has_avx2_at_most()
+
     def _call_aten(self, op: Any, operands: list[Array], results: list[Any], mask: Any) -> Any:
         """Threads share out the batch, or the heads if there are more of those."""
         key = operands[2]
@@ -96,6 +114,8 @@ class Attention(NamedTuple):
 
     def aten_forward(self, q: Array, k: Array, v: Array, seed: Array, *mask: Array) -> list[Array]:
         op = aten._scaled_dot_product_flash_attention_for_cpu.default
+        if self._is_short(q, k, mask):
+            op = _OWN.short_attention.default
         y, log_total = self._call_aten(
             op, [q, k, v], [q, ShapeDtypeStruct(q.shape[:3], q.dtype)], mask
         )
@@ -105,8 +125,10 @@ class Attention(NamedTuple):
         self, grad: Array, q: Array, k: Array, v: Array, y: Array, log_total: Array, *rest: Array
     ) -> list[Array]:
         op = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-        if widened(q.dtype) == jnp.float32:
-            op = torch.ops.xlaplugin.skipping_attention_backward.default
+        if self._is_short(q, k, rest[1:]):
+            op = _OWN.short_attention_backward.default
+        elif widened(q.dtype) == jnp.float32:
+            op = _OWN.skipping_attention_backward.default
         gradients = self._call_aten(op, [grad, q, k, v, y, log_total], [q, k, v], rest[1:])
         return [cast(gradient, q.dtype) for gradient in gradients]
 
