@@ -35,11 +35,11 @@ def _together(function: Function, items: list[Item], shared: Arrays) -> list[Arr
     shapes = [item.tensors[0].shape for item in items]
 
     def apart(*operands: Array) -> Arrays:
-        items, shared = tree.unflatten(operands)
-        return [result for item in items for result in function(*item, shared)]
+        items, shared = jax.tree.unflatten(tree, operands)
+        return [result for tensors, own in items for result in function(tensors, own, shared)]
 
     def joined(*operands: Array) -> Arrays:
-        items, shared = tree.unflatten(operands)
+        items, shared = jax.tree.unflatten(tree, operands)
         owners = np.arange(len(items), dtype=np.min_scalar_type(len(items)))
         owners = owners.repeat([item.tensors[0].size for item in items])
         tensors, numbers = (
