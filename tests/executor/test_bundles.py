@@ -10,6 +10,7 @@ from torch import nn
 
 import torch_xlaplugin
 from torch_xlaplugin._executor import bundles, programs
+from torch_xlaplugin.debug import metrics
 
 
 class Training:
@@ -37,7 +38,9 @@ def test_a_step_that_follows_itself_joins_its_state_once(both):
     with mock.patch.object(bundles, "_join", wraps=bundles._join) as join:
         for training in both * 4:
             training.step()
-    assert (join.call_count, len(join.call_args[0][0]), samples("CompileTime")) == (1, 48, 1)
+    assert (join.call_count, len(join.call_args[0][0])) == (1, 48)
+    # Another test may have compiled the step already.
+    assert metrics.counter_value("CachedCompile") == 4 - samples("CompileTime") >= 3
     assert_close(both[1].state(), both[0].state())
 
 
