@@ -218,10 +218,11 @@ XLA_VECTORISED void attend_backward(const Queries some, Positions q, Positions k
 
 using Tensor = at::Tensor;
 
-// What is not finite is computed again, so that it lands where eager's does.
-std::tuple<Tensor&, Tensor&> short_attention(const Tensor& q, const Tensor& k, const Tensor& v,
-                                             double, bool causal, const std::optional<Tensor>&,
-                                             double scale, Tensor& y, Tensor& log_total) {
+// What is not finite is computed again, so that it lands where eager's does. A tuple of references
+// would dangle in a boxed call of torch 2.11.
+std::tuple<Tensor, Tensor> short_attention(const Tensor& q, const Tensor& k, const Tensor& v,
+                                           double, bool causal, const std::optional<Tensor>&,
+                                           double scale, Tensor& y, Tensor& log_total) {
   for_all_queries(q, k, causal, scale, [&](const Queries& some, float* memory) {
     attend(some, some.own(q), some.seen(k), some.seen(v), some.own(y), some.own(log_total).first,
            memory);
@@ -231,7 +232,7 @@ std::tuple<Tensor&, Tensor&> short_attention(const Tensor& q, const Tensor& k, c
   return {y.copy_(std::get<0>(theirs)), log_total.copy_(std::get<1>(theirs))};
 }
 
-std::tuple<Tensor&, Tensor&, Tensor&> short_attention_backward(
+std::tuple<Tensor, Tensor, Tensor> short_attention_backward(
     const Tensor& grad, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& y,
     const Tensor& log_total, double, bool causal, const std::optional<Tensor>&, double scale,
     Tensor& of_q, Tensor& of_k, Tensor& of_v) {
