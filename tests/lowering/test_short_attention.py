@@ -9,7 +9,7 @@ from torch_xlaplugin._base import processor
 
 @pytest.fixture(autouse=True)
 def _chosen(monkeypatch):
-    monkeypatch.setattr(processor, "has_avx2_at_most", lambda: True)
+    monkeypatch.setattr(processor, "stops_at_avx2", lambda: True)
 
 
 def operands(batch=2, heads=4, key_heads=4, queries=130, keys=130, features=32):

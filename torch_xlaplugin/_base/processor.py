@@ -22,6 +22,6 @@ def has_bfloat16() -> bool:
     return has_instructions and library._is_mkldnn_bf16_supported()
 
 
-def has_avx2_at_most() -> bool:
+def stops_at_avx2() -> bool:
     """Whether ATen's vectors are just as wide as those of our own kernels."""
     return "avx2" in features() and "avx512f" not in features()

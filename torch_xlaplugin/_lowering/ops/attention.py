@@ -90,7 +90,7 @@ class Attention(NamedTuple):
             pays = keys <= _MAX_SHORT_CAUSAL_KEYS
         else:
             pays = keys * features <= _MAX_SHORT_KEY_NUMBERS
-        return fits and pays and queries >= _SHORT_BLOCK and processor.has_avx2_at_most()
+        return fits and pays and queries >= _SHORT_BLOCK and processor.stops_at_avx2()
 
     def _call_aten(self, op: Any, operands: list[Array], results: list[Any], mask: Any) -> Any:
         """Threads share out the batch, or the heads if there are more of those."""
