@@ -5,7 +5,7 @@ import tempfile
 import pytest
 import torch
 
-# A warm disk cache would hide the compiles that tests count.
+# The user's own cache stays untouched, also by a fixture that outlasts a test.
 _CACHE = tempfile.TemporaryDirectory()
 os.environ["XLA_PERSISTENT_CACHE_PATH"] = _CACHE.name
 
@@ -23,6 +23,7 @@ if "CONFORMANCE_SEED" not in os.environ:
 from support import WAYS, running  # noqa: E402
 
 import torch_xlaplugin  # noqa: E402
+from torch_xlaplugin._executor import programs  # noqa: E402
 from torch_xlaplugin.debug import metrics  # noqa: E402
 
 # Tests compare with the CPU, which has no TF32.
@@ -34,8 +35,11 @@ def pytest_terminal_summary(terminalreporter):
 
 
 @pytest.fixture(autouse=True)
-def _fresh_start():
+def _fresh_start(monkeypatch):
+    """Both caches start empty, so the compiles that a test counts do not depend on the order."""
     torch_xlaplugin.sync(wait=True)
+    programs._programs.clear()
+    monkeypatch.setenv("XLA_PERSISTENT_CACHE_PATH", tempfile.mkdtemp(dir=_CACHE.name))
     metrics.clear_all()
     torch.manual_seed(0)
 

@@ -39,8 +39,7 @@ def test_a_step_that_follows_itself_joins_its_state_once(both):
         for training in both * 4:
             training.step()
     assert (join.call_count, len(join.call_args[0][0])) == (1, 48)
-    # Another test may have compiled the step already.
-    assert metrics.counter_value("CachedCompile") == 4 - samples("CompileTime") >= 3
+    assert (samples("CompileTime"), metrics.counter_value("CachedCompile")) == (1, 3)
     assert_close(both[1].state(), both[0].state())
 
 
