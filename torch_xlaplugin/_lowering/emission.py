@@ -10,7 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from torch_xlaplugin._lowering import chains, loops, manual, native, partial_writes, recomputation
+from torch_xlaplugin._lowering import (
+    chains,
+    elements,
+    loops,
+    manual,
+    native,
+    partial_writes,
+    recomputation,
+)
 from torch_xlaplugin._lowering.arithmetic_guards import settled
 from torch_xlaplugin._lowering.call import Call, Scalars
 from torch_xlaplugin._lowering.collectives import COLLECTIVE
@@ -73,7 +81,14 @@ class Walk(NamedTuple):
             held = [value for group in barriers.values() for value in group]
             parts = list(loops.find(nodes, [*outputs, *held], is_fixed))
 
-        singly = {*outputs, *(v for p in parts if isinstance(p, Node) for v in p.operands)}
+        alone = [part for part in parts if isinstance(part, Node)]
+        singly = {*outputs, *(value for node in alone for value in node.operands)}
+        picks = elements.reads(alone, scalars) if self.guarded and not on_shards else {}
+
+        @functools.cache
+        def elements_of(value: int) -> list[Array]:
+            vector = settle(value) if value in unsettled else array(value)
+            return native.split(vector, [()] * len(vector))
 
         def among_first(after: int, latest: list[Array]) -> Array:
             last = self.spoilage.checking[after - 1]
@@ -99,6 +114,9 @@ class Walk(NamedTuple):
                 chooses &= (*node.operands, call.after) not in have_chosen
                 chosen = _choose(any_failed(call.after), *operands) if chooses else operands[1]
                 values[node.results[0]] = chosen
+                continue
+            if node.number in picks:
+                values[node.results[0]] = elements_of(node.operands[0])[picks[node.number]]
                 continue
             scope = jax.named_scope(f"node{node.number}")
             with scope if self.numbered else contextlib.nullcontext():

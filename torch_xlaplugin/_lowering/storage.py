@@ -79,6 +79,12 @@ class Access:
     def recipe(self) -> str:
         return repr(vars(self))
 
+    @property
+    def reads_an_element(self) -> bool:
+        """Whether it gives one number of a vector, as it is stored."""
+        is_plain = self.view.dtype == self.base.dtype and not (self.conj or self.neg)
+        return self.kind == READ and is_plain and not self.view.shape and len(self.base.shape) == 1
+
     def emit(self, operands: Sequence[Array], scalars: Scalars) -> tuple[list[Array], list[Array]]:
         spec = self.view.spec
         if self.kind == BLANK:
