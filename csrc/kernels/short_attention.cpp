@@ -62,7 +62,7 @@ XLA_VECTORISED void weigh(Weights a, Pairs b, int64_t terms, Pairs to, int64_t r
   }
 }
 
-// For arguments up to 88, within two units of the last place. NaN stays.
+// From -87 to 88 it is within a unit of the last place. Less gives 0, and NaN stays.
 XLA_INLINED void exponentiate(Lanes& x) {
   using Integers = decltype(x < x);
   constexpr float kRounder =
@@ -106,9 +106,8 @@ struct Queries {
       interleave(x.first + start * x.pitch, x.pitch, count - start, features,
                  memory + half * features * kLanes);
     }
-    return in(memory);
+    return {memory, kLanes, features * kLanes};
   }
-  XLA_INLINED Pairs in(float* memory) const { return {memory, kLanes, features * kLanes}; }
 
   XLA_INLINED void put(Pairs x, Positions to) const {
     for (int64_t start = 0; start < count; start += kLanes) {

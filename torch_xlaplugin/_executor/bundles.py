@@ -17,9 +17,6 @@ import torch
 from torch_xlaplugin._lowering import native
 from torch_xlaplugin._lowering.graph import Graph
 
-_MIN_MEMBERS = 16
-_MAX_MEMBER_BYTES = 1 << 14  # To copy more in and out takes as long as jaxlib would.
-
 Shapes = tuple[tuple[int, ...], ...]
 Step = Callable[..., Sequence[jax.Array]]
 
@@ -65,7 +62,7 @@ class Bundling:
             for output in range(len(graph.donated), len(results))
             if results[output].dtype == dtype and results[output].size in sizes
         ]
-        self._gradients = alike if len(alike) >= _MIN_MEMBERS else []
+        self._gradients = alike if len(alike) >= native.MIN_MEMBERS else []
         self._gradient_shapes = tuple(results[output].shape for output in self._gradients)
 
     def wrap(self, step: Step) -> Step:
@@ -115,7 +112,7 @@ def _with(others: Sequence[Any], positions: list[int], members: Sequence[Any]) -
 def choose(graph: Graph) -> Bundling | None:
     by_dtype = collections.defaultdict(list)
     for output, spec in enumerate(graph.inputs[index] for index in graph.donated):
-        if 0 < spec.size * spec.dtype.itemsize <= _MAX_MEMBER_BYTES:
+        if native.is_small(spec):
             by_dtype[spec.dtype].append(output)
     outputs = max(by_dtype.values(), key=len, default=[])
-    return Bundling(graph, outputs) if len(outputs) >= _MIN_MEMBERS else None
+    return Bundling(graph, outputs) if len(outputs) >= native.MIN_MEMBERS else None

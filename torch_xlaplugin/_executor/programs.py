@@ -4,6 +4,7 @@ import functools
 import gc
 from collections import OrderedDict, deque
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jax.stages import Compiled, Lowered
@@ -69,21 +70,24 @@ class Program:
         self.compiled = compiler.start(target, self.constants, packed, seen is not None)
 
     @functools.cached_property
+    def _memory(self) -> Any:
+        return self.compiled.result().memory_analysis()
+
+    @functools.cached_property
     def footprint(self) -> int | None:
         """The bytes of inputs, outputs and temporaries. A buffer that is reused counts once."""
-        if not (memory := self.compiled.result().memory_analysis()):
+        if not (memory := self._memory):
             return None
         outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
         return memory.argument_size_in_bytes + outputs + memory.temp_size_in_bytes
 
     def prepare(self, executable: Compiled) -> None:
         """Comes before the first run. On the CPU, it has the memory of a run kept for the next."""
-        memory = executable.memory_analysis()
-        if self.target.devices[0].platform == "cpu" and memory and self.footprint:
+        if self.target.devices[0].platform == "cpu" and self.footprint:
             fresh = (self.graph.values[v] for v in self.graph.outputs[len(self.graph.donated) :])
             sizes = [x.size * x.dtype.itemsize for x in fresh]
-            _C.expect_working_memory(memory.temp_size_in_bytes, sizes)
-            self.is_large = self.footprint - memory.argument_size_in_bytes > _LARGE_BYTES
+            _C.expect_working_memory(self._memory.temp_size_in_bytes, sizes)
+            self.is_large = self.footprint - self._memory.argument_size_in_bytes > _LARGE_BYTES
         self.executable = executable
 
     def lower(self, guarded: bool = True) -> Lowered:

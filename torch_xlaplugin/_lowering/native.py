@@ -29,6 +29,7 @@ _PUT = "xlaplugin_put"
 _NONE, _TENSOR, _INT, _FLOAT, _BOOL, _LIST, _TEXT, _DEVICE = range(8)
 
 _MIN_PIECES = 4
+MIN_MEMBERS = 16  # Fewer small arrays are not worth joining.
 MAX_SMALL_SUM = 1 << 14
 MIN_ELEMENTS_FOR_A_THREAD = 1 << 16
 
@@ -187,6 +188,11 @@ def join(arrays: Sequence[Array]) -> Array:
     like = ShapeDtypeStruct([sum(x.size for x in arrays)], arrays[0].dtype)
     copies = jax.ffi.ffi_call(_REGROUP, [like])
     return by_platform(arrays, concatenated, cpu=copies if len(arrays) >= _MIN_PIECES else None)[0]
+
+
+def is_small(x: Any) -> bool:
+    """Whether to `join` and `split` it takes less than a buffer or a kernel of its own."""
+    return 0 < x.size * x.dtype.itemsize <= 1 << 14
 
 
 def put(written: Array, x: Array, places: Array, values: Array, stopped: Array) -> Array:

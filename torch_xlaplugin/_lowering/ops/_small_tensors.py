@@ -15,9 +15,6 @@ from jax import Array
 
 from torch_xlaplugin._lowering import native
 
-_MIN_MEMBERS = 16
-_MAX_MEMBER_SIZE = 1 << 12
-
 Arrays = list[Array]
 
 
@@ -59,11 +56,11 @@ def each(function: Function, items: list[Item], shared: Callable[[Any], Arrays])
     """The results of `function` for each item. `shared` gives the numbers for a dtype."""
     alike = collections.defaultdict(list)
     for index, (tensors, _) in enumerate(items):
-        if native.are_fixed(*tensors) and 0 < tensors[0].size <= _MAX_MEMBER_SIZE:
+        if native.are_fixed(*tensors) and native.is_small(tensors[0]):
             alike[tuple(x.dtype for x in tensors)].append(index)
     done: dict[int, Arrays] = {}
     for (dtype, *_), members in alike.items():
-        if len(members) >= _MIN_MEMBERS:
+        if len(members) >= native.MIN_MEMBERS:
             results = _together(function, [items[index] for index in members], shared(dtype))
             done |= zip(members, results, strict=True)
     return [
