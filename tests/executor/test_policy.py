@@ -217,17 +217,31 @@ def test_exit_does_not_wait_for_a_compile_and_debug_output_says_why_steps_are_in
         assert f"Interpreted 1 operators, because {why}" in run.stderr
 
 
-def test_exit_is_clean_while_a_compile_is_inside_jaxs_python():
-    program = """
-        import threading, jax, torch, torch_xlaplugin as xla
+@pytest.mark.parametrize("work", ["jax.jit(many_terms()).lower(1.0)", "Lingering()"])
+def test_exit_is_clean_while_a_compile_is_inside_python(work):
+    program = f"""
+        import threading, time, jax, torch, torch_xlaplugin as xla
         from torch_xlaplugin._executor import compiler
 
-        def lower_for_ever(*_):
+        def many_terms():
+            return lambda x: sum(x * n for n in range(99))
+
+        class Lingering:  # As in a callback of the garbage collector, no error can leave it.
+            def __del__(self):
+                while not has_lingered:
+                    has_begun.set()
+                    try:
+                        time.sleep(0.1)
+                    except SystemExit:
+                        has_lingered.append(True)
+                        raise
+
+        def work_for_ever(*_):
             while True:
-                jax.jit(lambda x: sum(x * n for n in range(99))).lower(1.0)
+                {work}
                 has_begun.set()
 
-        has_begun, compiler.builder = threading.Event(), lower_for_ever
+        has_begun, has_lingered, compiler.builder = threading.Event(), [], work_for_ever
         x = torch.zeros(3).to("xla")
         for _ in range(8):
             x += 1

@@ -155,11 +155,18 @@ def start(
     return compiled
 
 
+def _unless_stopping(report: Callable[[Any], object], raised: Any) -> None:
+    """A destructor or the garbage collector can swallow a stop, which is then sent again."""
+    if raised.exc_type is not SystemExit or threading.current_thread().name != _THREAD:
+        report(raised)
+
+
 def stop_all() -> bool:
     """At exit. Says whether a thread is left inside XLA's compiler, which cannot be interrupted.
 
     Python ends such threads where they stand, and halfway through JAX's Python that is a crash.
     """
+    sys.unraisablehook = functools.partial(_unless_stopping, sys.unraisablehook)
     deadline = time.monotonic() + _SECONDS_TO_STOP
     while left := [t.ident for t in threading.enumerate() if t.name == _THREAD and t.ident]:
         for ident in left:
