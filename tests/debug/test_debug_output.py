@@ -14,7 +14,7 @@ import torch_xlaplugin as xla
 import torch_xlaplugin.core.xla_model as xm
 from torch_xlaplugin._base import events
 from torch_xlaplugin._debug import output
-from torch_xlaplugin._executor import programs, recompiles
+from torch_xlaplugin._executor import recompiles
 from torch_xlaplugin.debug import profiler as xp
 
 
@@ -25,7 +25,6 @@ def here(offset=0):
 @pytest.fixture
 def configure(monkeypatch):
     """Follows some settings, in a process that has compiled nothing."""
-    monkeypatch.setattr(programs, "_programs", type(programs._programs)())
     monkeypatch.setattr(recompiles, "_history", deque(maxlen=32))
     installed = []
 

@@ -154,7 +154,6 @@ def test_a_file_is_no_cache_folder(tmp_path):
 
 def test_the_memory_holds_a_bounded_number_of_programs(monkeypatch):
     monkeypatch.setattr(programs, "MAX_PROGRAMS", 2)
-    programs._programs.clear()
     for size in range(1, 5):
         assert (torch.ones(size).to(XLA) * 2).sum().item() == 2 * size
     assert len(programs._programs) == 2

@@ -52,7 +52,6 @@ def test_a_changing_number_stops_costing_compiles_in_a_decomposition_too(functio
 def test_old_programs_go_before_the_memory_maps_run_out(monkeypatch):
     limit = (programs._count_maps() + 150) * 4 // 3
     monkeypatch.setattr(programs, "max_maps", lambda: limit)
-    monkeypatch.setattr(programs, "_programs", type(programs._programs)())
     for size in range(1, 25):
         monkeypatch.setattr(programs, "_spare_maps", 0)
         x = torch.randn(size, 37)
