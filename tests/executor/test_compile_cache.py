@@ -56,6 +56,18 @@ def test_a_later_process_compiles_nothing_after_two_at_once(tmp_path):
     assert run(3) == [first[0], "None"]
 
 
+def test_a_later_process_can_call_the_library_that_lowering_loads(tmp_path):
+    program = """
+        import torch
+        from torch_xlaplugin.debug import metrics
+        a = (torch.eye(4) * 4).to("xla")
+        x = torch.linalg.solve_triangular(torch.linalg.cholesky_ex(a).L, a, upper=False)
+        print(x.sum().item(), metrics.counter_value("PersistentCacheMiss"))
+    """
+    runs = [run_python(program, XLA_PERSISTENT_CACHE_PATH=str(tmp_path)) for _ in range(2)]
+    assert [run.stdout.split() for run in runs] == [["8.0", "1"], ["8.0", "None"]]
+
+
 def test_hits_and_misses_are_counted_and_entries_are_private(folder):
     assert [is_compiled(), is_compiled()] == [True, False]
     assert [metrics.counter_value(f"PersistentCache{kind}") for kind in ("Hit", "Miss")] == [1, 1]
@@ -94,9 +106,12 @@ def test_a_readonly_cache_is_read_and_not_written(folder):
 
 
 def test_a_hit_lowers_nothing(folder, monkeypatch):
-    is_compiled()
+    x = torch.ones(200, 200).to(XLA)  # On the CPU its product is a call of our own.
+    assert (x @ x).max().item() == 200
+    programs._programs.clear()
     monkeypatch.setattr(compiler, "lower", None)
-    assert not is_compiled()
+    assert (x @ x).max().item() == 200
+    assert metrics.counter_value("PersistentCacheHit") == 1
 
 
 def test_steps_that_differ_in_one_detail_do_not_share_an_entry(folder):

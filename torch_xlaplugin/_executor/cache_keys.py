@@ -3,8 +3,9 @@
 import functools
 import hashlib
 import os
+import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,10 @@ from torch_xlaplugin._runtime import client
 
 _FORMAT = 2
 _PACKAGE = Path(__file__).parents[1]
+
+# JAX loads a library such as LAPACK as it lowers a call of it. Without that the call is a crash.
+# Our own kernels are there from the import on, and XLA itself loads cuDNN.
+_CALLS_A_LIBRARY = re.compile(r'custom_call @(?!xlaplugin_|"?__cudnn)')
 
 
 def _sources() -> bytes:
@@ -50,12 +55,7 @@ def _key(program: object, target: Target, options: Mapping[str, Any]) -> str:
     return hashlib.sha256(repr(described).encode()).hexdigest()
 
 
-def of_lowered(lowered: Lowered, target: Target, options: Mapping[str, Any]) -> str:
-    # The text has no locations. They hold Python stacks, which any edit of a script would change.
-    return _key(lowered.as_text(), target, options)
-
-
-def of_graph(
+def _of_graph(
     target: Target, constants: Scalars, packs: Sequence[np.ndarray], options: Mapping[str, Any]
 ) -> str | None:
     """From all that lowering would read. None if that includes a user's code, or a mesh."""
@@ -72,3 +72,19 @@ def of_graph(
     structure = list(recipes.values()), nodes, graph.outputs, graph.donated, bool(target.bundling)
     lowerings = _SOURCES, sorted(jax.config.values.items()), processor.has_bfloat16()
     return _key((structure, varying, fixed, lowerings), target, options)
+
+
+def to_try(
+    target: Target,
+    constants: Scalars,
+    packs: Sequence[np.ndarray],
+    options: Mapping[str, Any],
+    lower: Callable[[], Lowered],
+) -> Iterator[str]:
+    """One or two keys, of which the last is the one to store under. A graph's needs no lowering."""
+    if key := _of_graph(target, constants, packs, options):
+        yield key
+    # The text has no locations. They hold Python stacks, which any edit of a script would change.
+    text = lower().as_text()
+    if not key or _CALLS_A_LIBRARY.search(text):
+        yield _key(text, target, options)

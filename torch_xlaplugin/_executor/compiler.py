@@ -105,12 +105,11 @@ def _load(key: str, target: Target) -> Compiled | None:
 def build(target: Target, constants: Scalars, packs: Sequence[np.ndarray]) -> Compiled:
     begun, chosen = time.perf_counter_ns(), options(target)
     lowered = functools.cache(lambda: lower(target, constants, packs))
-    key = cache_keys.of_graph(target, constants, packs, chosen)
-    key = key or cache_keys.of_lowered(lowered(), target, chosen)
-    if executable := _load(key, target):
-        statistics.count("PersistentCacheHit")
-        statistics.sample("PersistentCacheLoadTime", time.perf_counter_ns() - begun)
-        return executable
+    for key in cache_keys.to_try(target, constants, packs, chosen, lowered):
+        if executable := _load(key, target):
+            statistics.count("PersistentCacheHit")
+            statistics.sample("PersistentCacheLoadTime", time.perf_counter_ns() - begun)
+            return executable
     statistics.count("PersistentCacheMiss")
     executable = lowered().compile(chosen)
     with contextlib.suppress(jax.errors.JaxRuntimeError):  # Not every program can be serialized.
