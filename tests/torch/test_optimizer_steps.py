@@ -111,8 +111,8 @@ def test_many_small_parameters_step_together(make):
         for _ in range(2)
     )
     assert_like_eager(functools.partial(stepped, make), weights, grads)
-    # In each dtype, one for the empty parameter, one for the large one, and one for the rest.
-    assert latest_program().count("call @_adam_step") == 2 * 3
+    # In each dtype, one for the empty parameter, one for each past 16 KB, and one for the rest.
+    assert latest_program().count("call @_adam_step") == (1 + 1 + 1) + (1 + 2 + 1)
 
 
 @pytest.mark.parametrize("count", [torch.tensor(4.0).double(), torch.tensor([4.0])])
