@@ -11,7 +11,7 @@ from support import XLA, run_python, samples
 
 from torch_xlaplugin import runtime
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._executor import compiler, disk_cache, partitioning, programs
+from torch_xlaplugin._executor import cache_keys, compiler, disk_cache, partitioning, programs
 from torch_xlaplugin._lowering.graph import Graph
 from torch_xlaplugin.debug import metrics
 
@@ -143,6 +143,16 @@ def test_an_edited_lowering_of_a_users_misses(tmp_path):
     for factor in 2.0, 3.0:
         run = run_python(program.format(factor), XLA_PERSISTENT_CACHE_PATH=str(tmp_path))
         assert float(run.stdout) == factor
+
+
+@pytest.mark.parametrize("layer", ["_lowering", "_runtime", "_executor"])
+def test_an_edit_in_any_folder_of_the_compiler_misses(tmp_path, layer):
+    source = tmp_path / layer / "platforms/cuda/any.py"
+    source.parent.mkdir(parents=True)
+    source.write_text("before")
+    before = cache_keys._sources(tmp_path)
+    source.write_text("after")
+    assert cache_keys._sources(tmp_path) != before
 
 
 def test_other_flags_miss(folder, monkeypatch):

@@ -21,22 +21,22 @@ from torch_xlaplugin._lowering.call import Scalars
 from torch_xlaplugin._runtime import client
 
 _FORMAT = 2
-_PACKAGE = Path(__file__).parents[1]
+_LAYERS = "_lowering", "_runtime", "_executor"  # All that have a part in making a program.
 
 # JAX loads a library such as LAPACK as it lowers a call of it. Without that the call is a crash.
 # Our own kernels are there from the import on, and XLA itself loads cuDNN.
 _CALLS_A_LIBRARY = re.compile(r'custom_call @(?!xlaplugin_|"?__cudnn)')
 
 
-def _sources() -> bytes:
+def _sources(package: Path) -> bytes:
     digest = hashlib.sha256()
-    for path in sorted([*_PACKAGE.glob("_lowering/**/*.py"), *_PACKAGE.glob("_executor/*.py")]):
+    for path in sorted(p for layer in _LAYERS for p in (package / layer).rglob("*.py")):
         digest.update(hashlib.sha256(path.read_bytes()).digest())
     return digest.digest()
 
 
 # Read now, while the files are still those that were imported.
-_SOURCES = _sources()
+_SOURCES = _sources(Path(__file__).parents[1])
 
 
 @functools.cache
