@@ -23,7 +23,8 @@ torch2.13 := PYTHON='$(PYTHON311)' CONSTRAINTS=third_party/constraints.txt
 torch2.11 := PYTHON='$(PYTHON312)' CONSTRAINTS=third_party/constraints-torch2.11.txt
 torch2.14 := PYTHON='$(PYTHON311)' CONSTRAINTS=third_party/constraints-torch2.14.txt ALSO=torchvision
 
-.PHONY: setup demo quick test lint format api matrix install-check conformance benchmark gpu-check
+.PHONY: setup demo quick test lint format api matrix install-check conformance benchmark
+.PHONY: gpu-compile gpu-check
 
 setup: $(READY)
 	$(BIN)/python -P torch_xlaplugin/_base/build.py $(BUILD)
@@ -53,6 +54,7 @@ lint: $(READY)
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/python .ci/check_includes.py csrc
+	$(BIN)/python .ci/check_platforms.py torch_xlaplugin
 	$(BIN)/mypy
 	$(BIN)/python -P torch_xlaplugin/_base/build.py --warnings-as-errors
 
@@ -85,5 +87,9 @@ benchmark: setup
 	$(BIN)/python -m benchmarks.depth
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 -m benchmarks.ranks
 
+gpu-compile: setup
+	$(BIN)/python tests/libraries/gpu_architectures.py $(ARGS)
+
+# It installs nothing. It takes the Python that is named, or else that of `make setup` if there is one.
 gpu-check:
-	PYTHON='$(PYTHON)' bash .ci/gpu-check
+	$(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON)) tests/accelerator/check.py

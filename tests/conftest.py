@@ -24,6 +24,7 @@ from support import WAYS, running  # noqa: E402
 
 import torch_xlaplugin  # noqa: E402
 from torch_xlaplugin._executor import programs  # noqa: E402
+from torch_xlaplugin._runtime import client  # noqa: E402
 from torch_xlaplugin.debug import metrics  # noqa: E402
 
 # Tests compare with the CPU, which has no TF32.
@@ -32,6 +33,11 @@ torch.backends.cudnn.allow_tf32 = False
 
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.write_line(f"CONFORMANCE_SEED={os.environ['CONFORMANCE_SEED']}")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cpu") and not client.platform().is_host:
+        pytest.skip("It holds only on the CPU platform.")
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +50,8 @@ def _fresh_start(monkeypatch):
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=WAYS)
+# An accelerator only compiles.
+@pytest.fixture(params=[WAYS[0], *(pytest.param(way, marks=pytest.mark.cpu) for way in WAYS[1:])])
 def way(request):
     with running(request.param):
         yield request.param

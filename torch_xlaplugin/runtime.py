@@ -35,13 +35,13 @@ __all__ = [
 
 
 def device_type() -> str:
-    """`"CPU"`, `"CUDA"` or `"TPU"`."""
-    return _client.platform()
+    """`"CPU"`, `"CUDA"` or `"TPU"`. Under `XLA_EMULATE`, it is the one that is emulated."""
+    return _client.platform().name
 
 
 def set_device_type(pjrt_device: str) -> None:
     """Sets `PJRT_DEVICE`, which chooses the platform when the device is first used."""
-    if _client.is_started() and pjrt_device.upper().replace("GPU", "CUDA") != device_type():
+    if _client.is_started() and not _client.platform().answers_to(pjrt_device):
         raise RuntimeError(f"It is too late for {pjrt_device!r}: the device is on {device_type()}.")
     os.environ["PJRT_DEVICE"] = pjrt_device
 

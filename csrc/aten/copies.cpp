@@ -2,7 +2,9 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
+#include <ATen/ops/_lazy_clone.h>
 #include <ATen/ops/_local_scalar_dense.h>
+#include <c10/core/CPUAllocator.h>
 #include <c10/util/strides.h>
 #include <torch/library.h>
 
@@ -18,39 +20,70 @@
 namespace xlaplugin {
 namespace {
 
-// Below this size a transfer costs mostly its call: a small upload travels as an argument of the
-// run that needs it, and a small storage is downloaded whole rather than sliced by a program.
-constexpr size_t kLargeBytes = 1 << 20;
+// A larger snapshot is not worth locking, since its like is unlikely to follow.
+constexpr size_t kMaxPinnedSnapshotBytes = 256 << 20;
 
-// After a copy of ATen's, OpenMP's threads spin for milliseconds on cores that the program needs.
-void take_snapshot(const at::Tensor& snapshot, const at::Tensor& from) {
-  bool is_plain = from.is_cpu() && from.layout() == c10::kStrided && from.is_contiguous() &&
-                  !from.is_conj() && !from.is_neg() && from.dtype() == snapshot.dtype() &&
-                  from.sizes() == snapshot.sizes();
-  if (is_plain && from.nbytes() < 16 * kLargeBytes) {
+bool is_plain_source(const at::Tensor& to, const at::Tensor& from) {
+  return from.is_cpu() && from.layout() == c10::kStrided && from.is_contiguous() &&
+         !from.is_conj() && !from.is_neg() && from.dtype() == to.dtype() &&
+         from.sizes() == to.sizes();
+}
+
+// A copy that the caller cannot change. In pinned memory, it spares PJRT making another.
+at::Tensor snapshot_for(const at::Tensor& to, const at::Tensor& from, bool pinned) {
+  at::Tensor snapshot = at::detail::empty_generic(
+      to.sizes(), pinned ? pinned_allocator() : c10::GetCPUAllocator(),
+      c10::DispatchKeySet(c10::DispatchKey::CPU), to.scalar_type(), std::nullopt);
+  // After a copy of ATen's, OpenMP's threads spin for milliseconds on cores that the program needs.
+  if (is_plain_source(to, from) && from.nbytes() < 16 * kLargeBytes) {
     std::copy_n(static_cast<const char*>(from.const_data_ptr()), from.nbytes(),
                 static_cast<char*>(snapshot.mutable_data_ptr()));
   } else {
     snapshot.copy_(from);
   }
+  return snapshot;
 }
 
-void upload(const at::Tensor& to, const at::Tensor& from) {
+// A pinned tensor's own memory, shared until either side writes. Null if something else can reach
+// that memory, since a write through a NumPy array would go unnoticed.
+c10::intrusive_ptr<Data> borrow_pinned(const at::Tensor& to, const at::Tensor& from) {
+  if (!is_plain_source(to, from) || !from.has_storage()) return {};
+  const c10::Storage& storage = from.storage();
+  if (storage.use_count() > 1 || storage.nbytes() != from.nbytes() || !is_pinned(storage.data())) {
+    return {};
+  }
+  static auto& borrowed = counter("UploadWithoutCopy");
+  ++borrowed;
+  OnHost on_host;
+  auto data = c10::make_intrusive<Data>(to.scalar_type(), to.sizes());
+  data->strides = c10::contiguous_strides(to.sizes());
+  data->host = at::_lazy_clone(from).storage();
+  return data;
+}
+
+void upload(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
   static Metric &time = metric("TransferToDeviceTime"), &volume = metric("OutboundData");
+  static auto& direct = counter("PinnedUpload");
   int64_t start_ns = now_ns();
-  // PJRT may use host memory in place, and the caller is free to change `from` afterwards.
-  at::Tensor snapshot = at::detail::empty_cpu(to.sizes(), to.scalar_type());
-  take_snapshot(snapshot, from);
-  size_t nbytes = snapshot.nbytes();
-  auto data = data_of(std::move(snapshot));
-  if (current_stand_ins() && is_pinned(from.storage().data())) note_pinned(data, from);
+  size_t nbytes = to.nbytes();
   int32_t placement = placement_of(to);
+  bool starts_now = !interprets() && !is_capturing() &&
+                    (placement || (nbytes >= kLargeBytes && !step_trace().sharded));
+  bool is_large = starts_now && nbytes >= kLargeBytes;
+  c10::intrusive_ptr<Data> data;
+  if (is_large && non_blocking && !current_stand_ins()) data = borrow_pinned(to, from);
+  if (!data) {
+    bool pinned = is_large && locks_pages && nbytes <= kMaxPinnedSnapshotBytes;
+    data = data_of(snapshot_for(to, from, pinned));
+  }
+  if (current_stand_ins() && is_pinned(from.storage().data())) note_pinned(data, from);
   data->counted = interprets();
   if (data->counted) {
     sample(time, now_ns() - start_ns);
     sample(volume, static_cast<int64_t>(nbytes));
-  } else if (placement || (nbytes >= kLargeBytes && !step_trace().sharded)) {
-    if (!is_capturing()) host::upload(*data, placement);
+  } else if (starts_now) {
+    if (is_large && lock_pages(data->host.data())) ++direct;
+    host::upload(*data, placement);
   }
 
   std::lock_guard lock(trace_mutex());
@@ -89,7 +122,7 @@ void copy_on_device(const at::Tensor& to, const at::Tensor& from) {
   if (!is_done) share(to, from);
 }
 
-at::Tensor& copy_(at::Tensor& self, const at::Tensor& source, bool /*non_blocking*/) {
+at::Tensor& copy_(at::Tensor& self, const at::Tensor& source, bool non_blocking) {
   TORCH_CHECK(!self._is_zerotensor(), "ZeroTensors are immutable. Clone the tensor to change it.");
   if (self.is_same(source)) return self;
   if (source._is_zerotensor()) return self.zero_();
@@ -102,10 +135,10 @@ at::Tensor& copy_(at::Tensor& self, const at::Tensor& source, bool /*non_blockin
   } else if (interprets() && !covers(geometry_of(self), cell_of(self).nbytes)) {
     at::Tensor part = allocate(
         {self.scalar_type(), c10::DimVector(self.sizes()), c10::contiguous_strides(self.sizes())});
-    upload(part, source);
+    upload(part, source, non_blocking);
     copy_on_device(self, part);
   } else {
-    upload(self, source);
+    upload(self, source, non_blocking);
   }
   cut_if_full();
   return self;

@@ -71,8 +71,12 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   TORCH_CHECK_NOT_IMPLEMENTED(!is_capturing(), schema.name(), " has no lowering");
   using enum c10::DispatchKey;
   auto has_kernel = [&](c10::DispatchKey key) { return op.hasComputedKernelForDispatchKey(key); };
-  TORCH_CHECK_NOT_IMPLEMENTED(has_kernel(CPU) || has_kernel(SparseCPU) || has_kernel(SparseCsrCPU),
-                              op.operator_name(), " has neither an xla lowering nor a CPU kernel");
+  if (!has_kernel(CPU) && !has_kernel(SparseCPU) && !has_kernel(SparseCsrCPU)) {
+    TORCH_CHECK_NOT_IMPLEMENTED(!has_kernel(CUDA), op.operator_name(), " has only a CUDA kernel. ",
+                                kCudaAdvice, " With a CPU kernel, it would run on the host.");
+    TORCH_CHECK_NOT_IMPLEMENTED(false, op.operator_name(),
+                                " has neither an xla lowering nor a CPU kernel");
+  }
   ++counter(schema.name());
   FallbackSpan span(schema.name());
   Untraced no_tracer;

@@ -36,4 +36,9 @@ void cut_if_full();
 // fallback.cpp
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 
+constexpr const char* kCudaAdvice =
+    "The xla device cannot call CUDA or Triton kernels, even on a GPU. Use the library's plain "
+    "PyTorch path (for attention, scaled_dot_product_attention), write the kernel in JAX or Pallas "
+    "for call_jax, or give the operator a lowering with torch_xlaplugin.library.register_lowering.";
+
 }  // namespace xlaplugin

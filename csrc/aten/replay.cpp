@@ -180,7 +180,7 @@ bool Replay::play() const {
   }
   for (const Access& write : writes_) {
     Cell& cell = cell_of(write.storage);
-    cell.layout = write.layout;
+    cell.lay_out(whole(write.layout));
     cell.placement = std::max(cell.placement, write.placement);
     cell.set(present(write.value));
   }

@@ -4,6 +4,8 @@
 #include <ATen/core/Generator.h>
 #include <c10/core/Allocator.h>
 
+#include <atomic>
+
 namespace xlaplugin {
 
 constexpr c10::DeviceType kXla = c10::DeviceType::PrivateUse1;
@@ -16,14 +18,24 @@ inline thread_local bool is_capturing_graph = false;
 // guard.cpp
 void check_device(c10::Device device);
 
+// Below this size a transfer costs mostly its call: a small upload travels as an argument of the
+// run that needs it, and a small storage is downloaded whole rather than sliced by a program.
+constexpr size_t kLargeBytes = 1 << 20;
+
+// Each takes the GIL, and python/host.cpp defines it.
 namespace host {
-// Runs all that is pending and waits. It takes the GIL, and python/host.cpp defines it.
-void synchronize();
+void synchronize();  // Runs all that is pending and waits.
+bool lock_pages(const void* data, size_t nbytes);
+bool unlock_pages(const void* data);
 }  // namespace host
 
 // pinned.cpp
 c10::Allocator* pinned_allocator();
 bool is_pinned(const void* data);
+inline std::atomic<bool> locks_pages = false;  // Whether the device reads locked memory directly.
+
+// Says whether `data` is a pinned block that is now locked. The caller must hold the block.
+bool lock_pages(const void* data);
 
 // generator.cpp
 at::Generator make_generator();

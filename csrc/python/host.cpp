@@ -329,5 +329,15 @@ void synchronize() {
   in_python([] { bridge().attr("synchronize")(); });
 }
 
+bool lock_pages(const void* data, size_t nbytes) {
+  auto address = reinterpret_cast<uintptr_t>(data);
+  return in_python([&] { return py::cast<bool>(bridge().attr("lock_pages")(address, nbytes)); });
+}
+
+bool unlock_pages(const void* data) {
+  auto address = reinterpret_cast<uintptr_t>(data);
+  return in_python([&] { return py::cast<bool>(bridge().attr("unlock_pages")(address)); });
+}
+
 }  // namespace host
 }  // namespace xlaplugin

@@ -1,4 +1,8 @@
 // Cut graphs as Python sees them.
+#include <c10/util/accumulate.h>
+
+#include <set>
+
 #include "aten/at_once.h"
 #include "aten/on_host.h"
 #include "aten/tensors.h"
@@ -119,6 +123,7 @@ class Launch {
   bool interpret() {
     if (!std::ranges::all_of(graph_.inputs, [](const auto& data) { return view_buffer(*data); }))
       return false;
+    forget_unread();
     std::vector<c10::intrusive_ptr<Data>> results;
     {
       py::gil_scoped_release no_gil;
@@ -152,6 +157,43 @@ class Launch {
       if (data->member < 0) data->buffer = keep(buffers[next++]);
     }
     release();
+  }
+
+  // The device's memory that `forget_unread` would free.
+  size_t unread_bytes() const {
+    size_t total = 0;
+    for (const Overwrite& each : graph_.overwrites) {
+      const Data* data = each.data.get();
+      if (data && data->buffer && data->member < 0 && each.data.use_count() == 1) {
+        total += c10::multiply_integers(data->sizes) * c10::elementSize(data->dtype);
+      }
+    }
+    return total;
+  }
+
+  // Lets go of the values that the graph overwrites without reading them.
+  void forget_unread() {
+    for (Overwrite& each : graph_.overwrites) each.data.reset();
+    release_queued();
+  }
+
+  // Gives the overwritten cells their values back, but for the inputs that a failed run has taken.
+  // Says which outputs some other cell or graph still wants.
+  std::vector<int32_t> roll_back(const std::set<int32_t>& taken) {
+    std::lock_guard lock(trace_mutex());
+    for (const Overwrite& each : graph_.overwrites) {
+      Cell* cell = *each.cell;
+      const auto& earlier = each.input < 0 ? each.data : graph_.inputs.at(each.input);
+      if (!cell || !earlier || taken.contains(each.input)) continue;
+      if (cell->value.data() != graph_.outputs.at(each.output).get()) continue;
+      if (each.layout) cell->layout = *each.layout;
+      cell->set({earlier, 0});
+    }
+    std::vector<int32_t> wanted;
+    for (int32_t i = 0; i < std::ssize(graph_.outputs); ++i) {
+      if (graph_.outputs[i].use_count() > 1) wanted.push_back(i);
+    }
+    return wanted;
   }
 
   void fail(const py::object& error) {
@@ -189,6 +231,7 @@ class Launch {
   void release() {
     graph_.inputs.clear();
     graph_.outputs.clear();
+    graph_.overwrites.clear();
     release_queued();
   }
 
@@ -288,6 +331,9 @@ void bind_launch(py::module_& module) {
       .def("replace_input", &Launch::replace_input)
       .def("bundled_inputs", &Launch::bundled_inputs)
       .def("resolve", &Launch::resolve, py::arg("buffers"), py::arg("bundles") = Bundles())
+      .def("unread_bytes", &Launch::unread_bytes)
+      .def("forget_unread", &Launch::forget_unread)
+      .def("roll_back", &Launch::roll_back)
       .def("fail", &Launch::fail)
       .def("poison", &Launch::poison)
       .def("input_errors", &Launch::input_errors);

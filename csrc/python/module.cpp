@@ -80,6 +80,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("release_working_memory", release_working_memory);
   module.def("record", [](const std::string& name) { register_recorder({name}); });
   module.def("default_generator", [] { return default_generator(); });
+  module.def("set_locks_pages", [](bool locks) { locks_pages = locks; });
   module.def("fuse_attention_dropout", [](bool fuse) { fuses_attention_dropout = fuse; });
 
   module.def("counters", nonzero_counters);
@@ -95,6 +96,7 @@ PYBIND11_MODULE(_C, module) {
     return all;
   });
 
+  module.attr("CUDA_ADVICE") = kCudaAdvice;
   module.attr("LINE_BITS") = kLineBits;
   module.attr("SCOPE_BITS") = kScopeBits;
   module.def("activity", activity);

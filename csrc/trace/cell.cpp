@@ -116,6 +116,7 @@ Layout flat(c10::ScalarType dtype, size_t nbytes) {
 Cell::~Cell() {
   std::lock_guard lock(trace_mutex());
   set({});
+  if (handle) *handle = nullptr;
 }
 
 Value Cell::read(const Geometry& view) const {
@@ -138,9 +139,7 @@ void Cell::write(const Geometry& view, Value written) {
         earlier.value = step_trace().add(signature_of(kRead, view, &layout), {earlier.value}, {0});
       }
     }
-    layout.dtype = view.dtype;
-    layout.sizes.assign(view.sizes.begin(), view.sizes.end());
-    layout.strides.assign(view.strides.begin(), view.strides.end());
+    lay_out(view);
     return set(std::move(written));
   }
   if (!value) {
@@ -175,6 +174,15 @@ void Cell::protect() {
   }
 }
 
+void Cell::lay_out(const Geometry& view) {
+  if (value && !replaced_layout && !matches(view, layout)) {
+    replaced_layout = std::make_shared<const Layout>(layout);
+  }
+  layout.dtype = view.dtype;
+  layout.sizes.assign(view.sizes.begin(), view.sizes.end());
+  layout.strides.assign(view.strides.begin(), view.strides.end());
+}
+
 void Cell::set(Value next) {
   // A real cell may die while its thread captures a graph.
   Trace& trace = stands_in || is_rehearsing() ? step_trace() : shared_step();
@@ -195,7 +203,10 @@ void Cell::set(Value next) {
     pending_index = -1;
     replaced = {};
   }
-  if (!pending) history.clear();
+  if (!pending) {
+    history.clear();
+    replaced_layout.reset();
+  }
   value = std::move(next);
 }
 

@@ -59,6 +59,7 @@ struct Cell {
   // Makes the pending value give way to an earlier one if a check before its write fails.
   void protect();
 
+  void lay_out(const Geometry& view);  // Comes before `set`, for a value that lies in that way.
   void set(Value next);
   bool is_whole(const Geometry& view) const;  // Whether reading `view` gives `value` itself.
   bool is_pending() const { return pending_index >= 0; }
@@ -78,6 +79,10 @@ struct Cell {
 
   // The data that a pending write replaced. The run may build the new value in its buffer.
   Value replaced;
+  std::shared_ptr<const Layout> replaced_layout;  // Null if it is still `layout`.
+
+  // For those who may outlive the cell, which then empties it. Made by the first to ask.
+  std::shared_ptr<Cell*> handle;
 
   // Values that were overwritten after a check, where eager would have stopped if it failed.
   struct Earlier {

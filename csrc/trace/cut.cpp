@@ -91,6 +91,20 @@ class Cutter {
     graph.donates = !donated.empty();
   }
 
+  // Comes after `close`.
+  void note_overwrites(Graph& graph, const std::vector<Cell*>& cells) {
+    for (Cell* cell : cells) {
+      const Data& next = *exports_[number(cell->value)];
+      Data* old = cell->replaced.data();
+      if (!old || next.outcome != graph.outcome) continue;
+      if (!cell->handle) cell->handle = std::make_shared<Cell*>(cell);
+      bool is_read = old->walk == walk_;
+      graph.overwrites.push_back({cell->handle, next.output, is_read ? old->number : -1,
+                                  c10::intrusive_ptr<Data>::reclaim_copy(is_read ? nullptr : old),
+                                  cell->replaced_layout});
+    }
+  }
+
   static void append(Graph& graph, const std::vector<int32_t>& list) {
     graph.key.push_back(static_cast<int32_t>(list.size()));
     graph.key.insert(graph.key.end(), list.begin(), list.end());
@@ -170,6 +184,7 @@ std::vector<Graph> cut_step(bool may_split) {
     // A later piece might still need an input, so pieces donate nothing.
     cutter.close(graphs.back(), last->number + last->signature->results,
                  length ? std::vector<Cell*>{} : cells);
+    cutter.note_overwrites(graphs.back(), cells);
     nodes = nodes.slice(count);
   }
 

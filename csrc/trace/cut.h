@@ -7,6 +7,17 @@
 
 namespace xlaplugin {
 
+struct Layout;
+
+// A cell that a graph overwrites, and what it held. It gets that back if the graph cannot run.
+struct Overwrite {
+  std::shared_ptr<Cell*> cell;
+  int32_t output;
+  int32_t input;                  // What it held, or -1 if the graph does not read that.
+  c10::intrusive_ptr<Data> data;  // What it held, in that case alone.
+  std::shared_ptr<const Layout> layout;
+};
+
 struct Graph {
   // The whole structure, so equal keys mean equal programs; `_lowering.graph` decodes it. Values
   // are numbered from 0 in the order of their nodes, and input i is written ~i.
@@ -19,6 +30,7 @@ struct Graph {
   std::vector<int64_t> scalars;
   std::vector<c10::intrusive_ptr<Data>> inputs;
   std::vector<c10::intrusive_ptr<Data>> outputs;  // They have no buffer until the graph is run.
+  std::vector<Overwrite> overwrites;
   bool donates = false;
   bool needs_compile = false;
   bool has_replay = false;

@@ -146,7 +146,7 @@ def test_only_tpu_chips_that_can_be_used_are_counted(tmp_path, monkeypatch):
         (tmp_path / str(slot)).mkdir()
         for name, value in zip(("vendor", "device"), ids, strict=True):
             (tmp_path / str(slot) / name).write_text(value + "\n")
-    monkeypatch.setattr(tpu, "_PCI_DEVICES", tmp_path)
+    monkeypatch.setattr("torch_xlaplugin._runtime.platforms.tpu._PCI_DEVICES", tmp_path)
 
     def count(platform, libtpu):
         monkeypatch.setenv("PJRT_DEVICE", platform)

@@ -8,7 +8,7 @@ import harness
 import pytest
 import samples
 
-CASES_PER_MODE = 20
+CASES_PER_MODE = int(os.environ.get("CONFORMANCE_CASES", 20))
 
 
 def _slice():
@@ -44,6 +44,7 @@ def _other_ways():
         yield from ((way, *case) for case in chooser.sample(chosen, len(chosen) // 3))
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(("way", "name", "mode"), list(_other_ways()))
 def test_so_does_the_interpreter(monkeypatch, way, name, mode):
     monkeypatch.setattr(harness, "way", way)

@@ -18,12 +18,13 @@ import samples
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_xlaplugin._dry_run import gpus
+from torch_xlaplugin._dry_run import topologies
 from torch_xlaplugin._executor.partitioning import ranks_sharding
-from torch_xlaplugin._lowering import builder, handwritten, inference, native, schemas
+from torch_xlaplugin._lowering import builder, handwritten, inference, schemas, selection
 from torch_xlaplugin._lowering.call import Call
 from torch_xlaplugin._lowering.registry import LOWERINGS
 from torch_xlaplugin._lowering.specs import NotLowerable, Number, Operand, leaves, map_leaves
+from torch_xlaplugin._runtime.platforms import gpus
 
 _CANDIDATES = 6
 _OURS = "aten", "prims", "xlaplugin"  # Other tests lower operators of their own.
@@ -112,9 +113,9 @@ def _traced(op, arguments, **placement):
 
 def _compile(op, arguments, gpu):
     is_collective = op is torch.ops.xlaplugin.collective.default
-    devices = gpus.devices(gpu, arguments[3] if is_collective else 1)
+    devices = topologies.devices(gpu, arguments[3] if is_collective else 1)
     there = ranks_sharding(devices)
-    with native.lowering_for(devices[0]):
+    with selection.lowering_for(devices[0]):
         lowered = _traced(op, arguments, in_shardings=there, out_shardings=there).lower()
     lowered.compile({"xla_gpu_autotune_level": 0})
 
@@ -131,4 +132,4 @@ def test_lowers_for_cuda_and_tpu(calls, name):
         for platform in ("cuda", "tpu"):
             assert not _CPU_ONLY.search(traced.lower(lowering_platforms=(platform,)).as_text())
         if gpu := os.environ.get("COMPILE_FOR"):
-            _compile(op, arguments, gpus.GPUS[gpus.find(gpu)])
+            _compile(op, arguments, gpus.find(gpu))

@@ -1,6 +1,7 @@
 import functools
 import operator
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from support import assert_close, samples
 import torch_xlaplugin
 import torch_xlaplugin.core.xla_model as xm
 import torch_xlaplugin.runtime as xr
+from torch_xlaplugin._executor import executor
 from torch_xlaplugin.debug import metrics
 
 pytestmark = four_ranks
@@ -184,6 +186,25 @@ def test_a_bad_index_on_one_rank_leaves_later_collectives_sound():
         with pytest.raises(IndexError):
             picked.cpu()
     assert xm.all_reduce("sum", torch.tensor(rank).to("xla")).item() == 6
+
+
+def test_a_step_with_collectives_and_index_checks_does_not_wait_for_the_one_before():
+    table, rows = own(), torch.tensor([1, 2]).to("xla")
+
+    def step():
+        table.add_(xm.all_reduce("sum", table[rows].mean()))
+        torch_xlaplugin.sync()
+
+    step()
+    step()
+    flight = executor._flight
+    # The CPU ends such a run within the call, so the flight has to claim that it is still going.
+    with (
+        mock.patch.object(flight, "may_spoil", return_value=True),
+        mock.patch.object(flight, "wait", wraps=flight.wait) as wait,
+    ):
+        step()
+    assert wait.call_args_list == [mock.call(leaving=1)]
 
 
 def test_rendezvous_and_mesh_reduce():

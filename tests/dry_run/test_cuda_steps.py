@@ -13,6 +13,7 @@ from support import XLA
 from torch import nn
 
 from torch_xlaplugin._executor import compiler
+from torch_xlaplugin._runtime.platforms import CUDA
 from torch_xlaplugin.amp import GradScaler, autocast, syncfree
 
 both_gpus = pytest.mark.parametrize("gpu", ["h100", "t4"])
@@ -149,6 +150,25 @@ def test_cublas_writes_half_precision_and_adds_the_bias(compile_for):
     calls = [line for line in report["hlo"].splitlines() if "__cublas" in line]
     assert len(calls) == 3 and all(" = (f16[" in line for line in calls)
     assert '"epilogue":"BIAS"' in calls[0]
+
+
+@pytest.mark.filterwarnings("ignore:XLA failed to compile")
+def test_a_product_for_which_triton_has_no_tiles_still_gets_a_plan(compile_for):
+    config = transformers.GPT2Config(n_layer=1, vocab_size=1000)
+    model, ids = transformers.GPT2LMHeadModel(config).to(XLA), torch.randint(99, (4, 251)).to(XLA)
+
+    def step():
+        with autocast(XLA, dtype=torch.float16):
+            model(ids, labels=ids, use_cache=False).loss.backward()
+
+    assert attention_calls(compile_for("h100", step)) == (2, 2)
+
+
+def test_the_compiler_takes_the_options_of_autotuning_and_of_the_last_retry(ptx_of, tmp_path):
+    x = torch.ones(64, 64).to(XLA)
+    options = {**CUDA.autotuning_options(lambda: tmp_path, False), **CUDA.plainest_options}
+    report, _ = ptx_of(lambda: x @ x, **options)
+    assert report["retry"] is None and "cublas" in report["hlo"]
 
 
 @pytest.fixture

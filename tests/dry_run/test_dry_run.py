@@ -3,13 +3,15 @@
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
 
 import pytest
 
-from torch_xlaplugin._dry_run import gpus, launches
+from torch_xlaplugin._dry_run import launches, topologies
+from torch_xlaplugin._runtime.platforms import gpus
 from torch_xlaplugin.debug import dry_run
 
 
@@ -109,9 +111,8 @@ DDP = """
 """
 
 
-@pytest.mark.parametrize(("gpu", "options"), [("h100", []), ("t4", ["--no-compute"])])
-def test_both_ranks_of_a_ddp_job_compile(tmp_path, gpu, options):
-    done, programs = run(tmp_path, DDP, "--gpu", gpu, "--devices", "2", *options)
+def test_both_ranks_of_a_ddp_job_compile(tmp_path):
+    done, programs = run(tmp_path, DDP, "--devices", "2")
     assert done.returncode == 0, done.stderr
     ranks = [program["rank"] for program in programs]
     assert ranks == sorted(ranks) and ranks.count(0) == ranks.count(1)
@@ -119,7 +120,32 @@ def test_both_ranks_of_a_ddp_job_compile(tmp_path, gpu, options):
     assert {program["rank"] for program in steps} == {0, 1}
     for program in steps:
         assert "all-reduce" in program["library_calls"]
-        assert any("fmha" in name for name in program["library_calls"]) == (gpu == "h100")
+        assert any("fmha" in name for name in program["library_calls"])
+
+
+def test_ddp_starts_on_a_model_that_is_not_computed_and_overlaps_on_an_a100(tmp_path):
+    program = """
+        import torch, torch_xla
+        from torch import nn
+
+        def main(rank):
+            torch.distributed.init_process_group("xla", init_method="xla://")
+            with torch.device("xla"):
+                layers = [nn.Linear(2048, 2048, bias=False) for _ in range(6)]
+                model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
+            for _ in range(2):
+                model(torch.ones(8192, 2048, device="xla")).sum().backward()
+                torch_xla.sync()
+
+        if __name__ == "__main__":
+            torch_xla.launch(main)
+    """
+    options = "--gpu", "a100", "--devices", "2", "--rank", "0", "--no-compute"
+    done, programs = run(tmp_path, program, *options)
+    assert done.returncode == 0, done.stderr
+    schedule = programs[-1]["hlo"].partition("\nENTRY")[2]
+    order = " ".join(re.findall(r"^ +%(all-reduce-start|all-reduce-done|gemm)", schedule, re.M))
+    assert order.count("start") > 2 and order.count("start gemm") >= order.count("start") - 1
 
 
 @pytest.mark.parametrize(
@@ -148,8 +174,8 @@ def test_a_missing_compiler_names_the_extra(monkeypatch, capsys):
 @pytest.mark.parametrize("key", gpus.GPUS)
 def test_each_gpu_goes_by_its_name_and_has_its_compute_capability(key):
     gpu = gpus.GPUS[key]
-    assert gpus.find(f"NVIDIA {key.upper().replace('-', ' ')}") == key
-    (device,) = gpus.devices(gpu, 1)
+    assert gpus.find(f"NVIDIA {key.upper().replace('-', ' ')}") == gpu
+    (device,) = topologies.devices(gpu, 1)
     assert (device.device_kind, float(device.compute_capability)) == (gpu.name, gpu.capability / 10)
 
 

@@ -38,7 +38,7 @@ def test_a_step_that_follows_itself_joins_its_state_once(both):
     with mock.patch.object(bundles, "_join", wraps=bundles._join) as join:
         for training in both * 4:
             training.step()
-    assert (join.call_count, len(join.call_args[0][0])) == (1, 48)
+    assert (join.call_count, len(join.call_args[0])) == (1, 48)
     assert (samples("CompileTime"), metrics.counter_value("CachedCompile")) == (1, 3)
     assert_close(both[1].state(), both[0].state())
 

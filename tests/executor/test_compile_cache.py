@@ -4,6 +4,7 @@ import stat
 from concurrent.futures import Future, ThreadPoolExecutor
 from threading import Timer
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from torch_xlaplugin import runtime
 from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._executor import cache_keys, compiler, disk_cache, partitioning, programs
 from torch_xlaplugin._lowering.graph import Graph
+from torch_xlaplugin._runtime import client
+from torch_xlaplugin._runtime.platforms import cuda
 from torch_xlaplugin.debug import metrics
 
 
@@ -157,8 +160,37 @@ def test_an_edit_in_any_folder_of_the_compiler_misses(tmp_path, layer):
 
 def test_other_flags_miss(folder, monkeypatch):
     is_compiled()
-    monkeypatch.setitem(compiler._OPTIONS, "xla_allow_excess_precision", True)
+    monkeypatch.setattr(compiler, "options", lambda _: {"xla_allow_excess_precision": True})
     assert is_compiled()
+
+
+def test_another_cudnn_misses_and_has_its_own_autotuning(folder, monkeypatch):
+    libraries = mock.Mock(cublas_get_version=lambda: 1, cuda_driver_get_version=lambda: 1)
+    monkeypatch.setattr(cuda.jax_libraries, "cuda_versions", libraries)
+    for name in ("library_versions", "autotuning_options"):
+        monkeypatch.setattr(client.platform(), name, getattr(cuda.CUDA, name))
+    for name in ("of_libraries", "_environment"):
+        monkeypatch.setattr(cache_keys, name, getattr(cache_keys, name).__wrapped__)
+    found = []
+    for version in (91000, 91000, 92400):
+        libraries.cudnn_get_version.return_value = version
+        found.append(is_compiled())
+    assert found == [True, False, True]
+    assert len(list(folder.glob("xla-autotuning/*"))) == 2
+
+
+def test_autotuning_is_kept_only_in_a_folder_that_can_be_trusted(folder):
+    def options(readonly=False):
+        runtime.initialize_cache(folder, readonly)
+        found = cuda.CUDA.autotuning_options(lambda: disk_cache.autotuning_folder("1"), readonly)
+        return list(found.values())
+
+    own = folder / "xla-autotuning/1"
+    assert options(readonly=True) == [] and not folder.exists()
+    assert options() == [str(own), "AUTOTUNE_CACHE_MODE_UPDATE"]
+    assert options(readonly=True) == [str(own), "AUTOTUNE_CACHE_MODE_READ"]
+    own.chmod(0o777)
+    assert options() == []
 
 
 def test_the_size_is_capped_and_other_files_are_left_alone(folder, monkeypatch):

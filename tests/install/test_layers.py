@@ -60,6 +60,26 @@ def test_cpp_includes(clone, file, header, complaint):
     assert complaint in found if complaint else not found
 
 
+@pytest.mark.parametrize(
+    ("file", "line", "is_refused"),
+    [
+        ("_executor/flight.py", "x = client.platform().is_host", False),
+        ("_runtime/platforms/base.py", "x = name == 'CUDA'", False),
+        ("_executor/flight.py", "x = client.platform().name == 'CUDA'", True),
+        ("_lowering/ops/products.py", "x = device.platform in ('gpu', 'tpu')", True),
+        ("_torch/dlpack.py", "x = client.platform() is platforms.TPU", True),
+        ("_torch/dlpack.py", "x = name.startswith('tpu')", True),
+        ("runtime.py", "x = {'CPU': 1, 'TPU': 2}[name]", True),
+        ("runtime.py", "match name:\n    case 'cpu' | 'other': pass", True),
+    ],
+)
+def test_only_the_platform_folders_compare_names(tmp_path, file, line, is_refused):
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    checker = sys.executable, ROOT / ".ci/check_platforms.py", "."
+    found = complaints(tmp_path, file, line, *checker)
+    assert (file in found and "compares a platform's name" in found) if is_refused else not found
+
+
 def test_only_a_capture_needs_the_extra_for_profiling(tmp_path):
     run = run_python(f"""
         import sys

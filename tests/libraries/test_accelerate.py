@@ -92,7 +92,7 @@ def test_on_a_tpu_its_bfloat16_switch_is_warned_of(monkeypatch):
 def _as_on_cuda(monkeypatch):
     """What starting the CUDA platform does, undone afterwards."""
     monkeypatch.setattr(runtime, "device_type", lambda: "CUDA")
-    monkeypatch.setattr(autocast, "follows_cuda", True)
+    monkeypatch.setattr(autocast, "alias", "cuda")
 
 
 @pytest.mark.filterwarnings("error:.*Disabling autocast")

@@ -1,9 +1,4 @@
-"""What we build around cuDNN's attention gives the right values, if its kernels do.
-
-A few lines stand in for each kernel, with the meaning and the limits that JAX gives it.
-"""
-
-import types
+"""What we build around cuDNN's attention gives the right values, if its kernels do."""
 
 import jax
 import jax.numpy as jnp
@@ -11,52 +6,16 @@ import numpy as np
 import pytest
 import torch
 
-from torch_xlaplugin._lowering.ops import _cudnn_attention
+from torch_xlaplugin._lowering.ops.attention import Attention
 from torch_xlaplugin._lowering.ops.random import survivors
-
-cudnn = _cudnn_attention.cudnn
-
-
-def _weights(q, k, bias, logs, *, scale, variadic_args, mask_type, dropout_rate, **_):
-    assert q.shape[3] % 8 == 0 and not dropout_rate
-    k = jnp.repeat(k, q.shape[2] // k.shape[2], 2)
-    scores = jnp.einsum("bthd,bshd->bhts", q, k, preferred_element_type=jnp.float32) * scale
-    if variadic_args[0]:
-        assert bias.shape[2:] == scores.shape[2:] and bias.dtype == q.dtype
-        assert q.shape[1] % 2 == k.shape[1] % 2 == 0
-        scores += jnp.where(jnp.isfinite(bias), bias, jnp.nan)
-    if mask_type == cudnn.MaskType.CAUSAL:
-        scores = jnp.where(jnp.tri(*scores.shape[2:], dtype=bool), scores, -jnp.inf)
-    if logs is None:
-        return jax.nn.softmax(scores), jax.nn.logsumexp(scores, -1)
-    return jnp.exp(scores - logs[..., None]), logs
-
-
-def _forward(q, k, v, bias, *absent, **settings):
-    weights, logs = _weights(q, k, bias, None, **settings)
-    v = jnp.repeat(v, q.shape[2] // v.shape[2], 2)
-    return jnp.einsum("bhts,bshd->bthd", weights, v).astype(q.dtype), logs
-
-
-def _backward(q, k, v, bias, *rest, **settings):
-    logs, y, grad = (x.astype(jnp.float32) for x in rest[6:])
-    weights, groups = _weights(q, k, bias, logs, **settings)[0], q.shape[2] // k.shape[2]
-    of_weights = jnp.einsum("bthd,bshd->bhts", grad, jnp.repeat(v, groups, 2))
-    mean = jnp.einsum("bthd,bthd->bht", grad, y)[..., None]
-    of_scores = weights * (of_weights - mean) * settings["scale"]
-    of_query = jnp.einsum("bhts,bshd->bthd", of_scores, jnp.repeat(k, groups, 2))
-    of_key, of_value = (
-        jnp.einsum("bhts,bthd->bshd", left, right).reshape(*k.shape[:3], groups, -1).sum(3)
-        for left, right in ((of_scores, q), (weights, grad))
-    )
-    return [gradient.astype(q.dtype) for gradient in (of_query, of_key, of_value)]
+from torch_xlaplugin._lowering.platforms.cuda import attention, cudnn
 
 
 def _mask(kind, queries, keys, dtype):
     if kind == "none":
         return None
     if kind == "slopes":
-        return torch.randn(4, queries, keys).to(dtype)
+        return torch.randn(1, 4, queries, keys).to(dtype)
     if kind == "padding":
         return torch.zeros(2, 1, 1, keys, dtype=dtype).index_fill(3, torch.tensor(1), -torch.inf)
     lowest = {"blind": -torch.inf, "lowest": torch.finfo(dtype).min}[kind]
@@ -80,10 +39,7 @@ def _mask(kind, queries, keys, dtype):
         ("lowest", False, 6, 7, torch.bfloat16),
     ],
 )
-def test_values_and_gradients_are_eagers(monkeypatch, dropout, kind, causal, queries, keys, dtype):
-    for name, kernel in (("fwd", _forward), ("bwd", _backward)):
-        stand_in = types.SimpleNamespace(bind=kernel)
-        monkeypatch.setattr(cudnn, f"_dot_product_attention_{name}_p", stand_in)
+def test_values_and_gradients_are_eagers(dropout, kind, causal, queries, keys, dtype):
     q, grad = torch.randn(2, 2, 4, queries, 12).to(dtype)
     k, v = torch.randn(2, 2, 2, keys, 12).to(dtype)
     mask = _mask(kind, queries, keys, dtype)
@@ -95,10 +51,11 @@ def test_values_and_gradients_are_eagers(monkeypatch, dropout, kind, causal, que
 
     @jax.jit
     def both_ways(grad, q, k, v, *mask):
-        fused, seed = _cudnn_attention.Fused(causal, 0.3, dropout), jnp.int64(7)
-        y, logs = fused.forward(q, k, v, seed, *mask)
+        how, seed = Attention(causal, 0.3, dropout, jax.lax.Precision.HIGHEST), jnp.int64(7)
+        y, logs = attention._forward(cudnn.STAND_IN, q, k, v, seed, *mask, how=how)
         kept = survivors(seed, dropout, (2, 4, queries, keys))
-        return kept, y, *fused.backward(grad, q, k, v, y, logs, seed, *mask)
+        operands = grad, q, k, v, y, logs, seed, *mask
+        return kept, y, *attention._backward(cudnn.STAND_IN, *operands, how=how)
 
     with jax.enable_x64(True):
         found = both_ways(*(array(x) for x in (grad, q, k, v, mask) if x is not None))

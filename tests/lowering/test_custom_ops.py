@@ -7,6 +7,8 @@ from torch_xlaplugin.debug import metrics
 
 pytestmark = every_way
 
+WAYS_ROUND = "scaled_dot_product_attention.*Pallas.*register_lowering"
+
 
 @torch.library.custom_op("fallback_test::cube", mutates_args=(), device_types="cpu")
 def cube(x: torch.Tensor) -> torch.Tensor:
@@ -63,7 +65,7 @@ def test_the_kernels_error_reaches_the_caller():
 
 
 def test_an_operator_with_no_cpu_kernel_is_named():
-    with pytest.raises(NotImplementedError, match="fallback_test::elsewhere"):
+    with pytest.raises(NotImplementedError, match=f"::elsewhere has only a CUDA.*{WAYS_ROUND}"):
         elsewhere(torch.ones(1, device=XLA))
 
 

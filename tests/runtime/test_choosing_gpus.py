@@ -1,36 +1,14 @@
-"""Which back ends, GPUs and TPU chips a process asks JAX for, and how much memory."""
+"""Which back ends, GPUs and TPU chips a process asks JAX for."""
 
-import os
 import types
 
 import jax
 import pytest
-from jaxlib import xla_client
 from support import run_python
 
 from torch_xlaplugin._distributed import launcher
-from torch_xlaplugin._runtime import chips, startup
+from torch_xlaplugin._runtime import chips
 from torch_xlaplugin._runtime.chips import Seat
-
-PREALLOCATE, FRACTION = "XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_MEM_FRACTION"
-
-
-@pytest.mark.parametrize(
-    ("given", "expected"),
-    [
-        ({}, (False, 0.95)),
-        ({PREALLOCATE: "0"}, (False, 0.95)),
-        ({PREALLOCATE: "true"}, (True, None)),
-        ({FRACTION: ".3"}, (False, 0.3)),
-        ({"XLA_CLIENT_MEM_FRACTION": ".4"}, (False, 0.4)),
-    ],
-)
-def test_memory_is_taken_as_needed_and_not_capped_at_three_quarters(monkeypatch, given, expected):
-    monkeypatch.setattr(os, "environ", dict(given))
-    with startup.configured(None, one_gpu=False):
-        options = xla_client.generate_pjrt_gpu_plugin_options()
-    assert (options["preallocate"], options.get("memory_fraction")) == expected
-
 
 # A back end that records its starts.
 _BACK_ENDS = """
@@ -60,7 +38,7 @@ def test_only_the_chosen_back_end_starts_and_with_one_gpu(platform, started):
 def test_spmd_opens_the_other_gpus_and_keeps_the_tensors():
     """CPU devices play the GPUs: JAX gets two of them once it is told to show all."""
     program = """
-        import types, jax, torch, torch_xlaplugin as xla
+        import jax, torch, torch_xlaplugin as xla
         import torch_xlaplugin.distributed.spmd as xs
         from jax._src import xla_bridge
         from torch_xlaplugin._runtime import client
@@ -70,10 +48,9 @@ def test_spmd_opens_the_other_gpus_and_keeps_the_tensors():
             return xla_bridge.xla_client.make_cpu_client(num_devices=count)
 
         xla_bridge.register_backend_factory("cpu", make_client)
-        client.jax_libraries.cuda_versions = types.SimpleNamespace(cuda_device_count=lambda: 2)
+        client.platforms.CPU.visible_devices = lambda: 2
         x = torch.arange(4.0).to("xla") + 1
         xla.sync()
-        client._left_gpus_closed = True
         print(len(client.devices()), xla.runtime.global_runtime_device_count())
         mesh = xs.get_1d_mesh("all")
         xla.runtime.use_spmd()

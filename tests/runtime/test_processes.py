@@ -17,7 +17,7 @@ from torch_xlaplugin._runtime import client
 )
 def test_platform_names_are_read_as_people_type_them(monkeypatch, given, meant):
     monkeypatch.setenv("PJRT_DEVICE", given)
-    assert client.requested() == meant
+    assert getattr(client.requested(), "name", None) == meant
 
 
 @pytest.mark.skipif(bool(importlib.util.find_spec("libtpu")), reason="needs a missing platform")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import run_python
 
 import torch_xlaplugin
 from torch_xlaplugin._torch import patches
@@ -67,3 +68,21 @@ def test_a_patch_whose_constant_has_moved_is_not_silent(monkeypatch):
     )
     with pytest.raises(ImportError, match='no list of devices with "xla" in it'):
         patches.replace("torch.Tensor.__deepcopy__", patches._forget_xla)
+
+
+def test_a_triton_kernel_refuses_xla_tensors_and_takes_others():
+    """A class with the launch method of Triton's stands in for it."""
+    run_python("""
+        import sys, types, pytest, torch, torch._dynamo
+
+        class KernelInterface:
+            def __getitem__(self, grid):
+                return lambda *args, **kwargs: (grid, len(args), list(kwargs))
+
+        sys.modules["triton.runtime.jit"] = types.SimpleNamespace(KernelInterface=KernelInterface)
+        import torch_xlaplugin
+
+        assert KernelInterface()[3](torch.ones(1), size=2) == (3, 1, ["size"])
+        with pytest.raises(NotImplementedError, match="Triton kernel was given an xla.*Pallas"):
+            KernelInterface()[3](1, out=torch.ones(1, device="xla"))
+    """)

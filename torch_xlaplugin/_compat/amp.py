@@ -21,7 +21,7 @@ class autocast(torch.amp.autocast):  # noqa: N801 (torch's name)
     ) -> None:
         kind = torch.device(device).type
         if dtype is None and kind == "xla":
-            dtype = torch.float16 if client.platform() == "CUDA" else torch.bfloat16
+            dtype = client.platform().autocast_dtype
         super().__init__(kind, dtype, enabled, cache_enabled)
 
 

@@ -59,7 +59,7 @@ def to_device(data: Any, sharding: Any = None) -> Any:
             whole = [None] * (tensor.ndim - 1)
             by_rows = (sharding.partition_spec[0], *whole)
             return dataclasses.replace(sharding, partition_spec=by_rows)._send(tensor)
-        return tensor.to("xla")
+        return tensor.to("xla", non_blocking=True)
 
     return map_tensors(send, data)
 

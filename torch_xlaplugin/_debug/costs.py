@@ -9,10 +9,14 @@ import jax.numpy as jnp
 
 from torch_xlaplugin._executor.partitioning import Sharded
 from torch_xlaplugin._executor.programs import Program
-from torch_xlaplugin._lowering.native import portable
+from torch_xlaplugin._lowering.selection import portable
 from torch_xlaplugin._runtime import client
 
 _MEASURING_SECONDS = 0.3
+
+
+def _is_on_host() -> bool:
+    return client.platform().hardware.is_host
 
 
 def flops(program: Program) -> float | None:
@@ -28,21 +32,20 @@ def flops(program: Program) -> float | None:
 
 def devices(program: Program) -> int:
     """How many share its arithmetic. Those that are made of one CPU have one peak between them."""
-    is_spread = isinstance(program.target, Sharded) and client.platform_of(client.device()) != "CPU"
+    is_spread = isinstance(program.target, Sharded) and not _is_on_host()
     return len(program.target.devices) if is_spread else 1
 
 
 def product_dtype(programs: Iterable[Program]) -> str:
     """The narrowest float that the programs compute with, which has the highest peak."""
     used = {spec.dtype.name for program in programs for spec in program.graph.values}
-    is_cpu = client.platform_of(client.device()) == "CPU"
-    return next((d for d in ("bfloat16", "float16") if d in used and not is_cpu), "float32")
+    return next((d for d in ("bfloat16", "float16") if d in used and not _is_on_host()), "float32")
 
 
 @functools.cache
 def measured_peak(dtype: str) -> float:
     """FLOP/s in the fastest of some large matrix products."""
-    size = 1024 if client.platform_of(client.device()) == "CPU" else 8192
+    size = 1024 if _is_on_host() else 8192
     matrix = jnp.ones((size, size), dtype, device=client.device())
     product = jax.jit(jnp.matmul)
     product(matrix, matrix).block_until_ready()

@@ -88,9 +88,9 @@ def describe(version: str) -> tuple[list[str], list[str]]:
     facts |= {name: versions[name] for name in sorted(versions) if _SHOWN.fullmatch(name)}
     facts |= {"system": platform.platform(), "NVIDIA driver": driver or "none"}
     try:
-        facts["platform"] = client.platform()
+        facts["platform"] = str(client.platform())
         devices = client.device().client.local_devices()
-        facts["devices"] = ", ".join(f"{device.id}: {device.device_kind}" for device in devices)
+        facts["devices"] = ", ".join(f"{d.id}: {client.platform().kind_of(d)}" for d in devices)
     except (RuntimeError, ValueError) as error:
         problems.append(f"platform: {error}")
     facts["compile cache"] = str(disk_cache.folder())

@@ -100,9 +100,11 @@ class explain:  # noqa: N801 (used like a function)
         peak = self._find_peak(recording)
         if isinstance(error, SystemExit) and not error.code:
             error = None
-        found = findings.find(recording, stalls, shares_cores=platform == "CPU")
+        shares_cores = platform is not None and platform.hardware.is_host
+        found = findings.find(recording, stalls, shares_cores=shares_cores)
         return {
-            "platform": platform,
+            "platform": platform and platform.name,
+            "emulated": platform is not None and platform.is_emulated,
             "time": (recording.end - recording.start) / 1e9,
             "error": error and traceback.format_exception_only(error)[-1].strip(),
             "steps": recording.step_rows(),

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from torch_xlaplugin._base import statistics
+from torch_xlaplugin._runtime import client
 
 _PERCENTILES = (1, 5, 10, 20, 50, 80, 90, 95, 99)
 
@@ -52,4 +53,6 @@ def report(metrics: Iterable[str] = (), counters: Iterable[str] = ()) -> str:
     shown = (name for name in metrics or known if name in known)
     lines = [line for name in shown for line in _metric_lines(name, known[name])]
     lines += [f"Counter: {n}\n  Value: {values[n]}" for n in counters or values if n in values]
+    if client.is_started() and client.platform().is_emulated:
+        lines.insert(0, f"Platform: {client.platform()}")
     return "".join(f"{line}\n" for line in lines)

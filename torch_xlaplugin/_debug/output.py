@@ -13,7 +13,7 @@ from torch_xlaplugin._base.console import complain, escaped
 from torch_xlaplugin._base.events import Kind
 from torch_xlaplugin._debug import graphs, metrics
 from torch_xlaplugin._executor.programs import Event, Program
-from torch_xlaplugin._lowering.native import portable
+from torch_xlaplugin._lowering.selection import portable
 
 _CAUSES = {
     Kind.MARK: "user mark_step",
@@ -25,10 +25,15 @@ _CAUSES = {
 }
 
 
+def _portable_text(program: Program) -> str:
+    with portable():
+        return program.lower().as_text()
+
+
 _FORMATS: dict[str, Callable[[Program], str]] = {
     "text": lambda program: graphs.as_text(program.graph, program.sites, program.constants),
     "hlo": lambda program: program.lower().as_text("hlo"),
-    "stablehlo": lambda program: portable()(program.lower)().as_text(),
+    "stablehlo": _portable_text,
     "dot": lambda program: graphs.as_dot(program.graph, program.sites),
 }
 

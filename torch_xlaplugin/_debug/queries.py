@@ -9,7 +9,7 @@ import torch
 from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._lowering.arrays import require_xla
 from torch_xlaplugin._lowering.graph import Graph
-from torch_xlaplugin._lowering.native import portable
+from torch_xlaplugin._lowering.selection import portable
 from torch_xlaplugin._lowering.specs import jax_dtype
 from torch_xlaplugin._runtime import client
 
@@ -36,8 +36,8 @@ def get_stablehlo(tensors: Sequence[torch.Tensor] | torch.Tensor | None = None) 
 
 
 def memory_info() -> dict[str, int]:
-    if stats := client.device().memory_stats():
-        used, peak, limit = stats["bytes_in_use"], stats["peak_bytes_in_use"], stats["bytes_limit"]
+    if memory := client.platform().memory(client.device()):
+        used, peak, limit = memory
     else:
         used, peak = torch.accelerator.memory_allocated(), torch.accelerator.max_memory_allocated()
         limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

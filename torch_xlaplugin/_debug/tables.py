@@ -129,6 +129,8 @@ def render(report: Row) -> str:
     steps, peak = report["steps"], report["peak"]
     head = f"{len(steps)} steps in {_time(report['time'])}"
     parts = [f"{head} on {report['platform']}" if report["platform"] else head]
+    if report["emulated"]:
+        parts[0] += " (emulated, so the times are the CPU's)"
     if report["error"]:
         parts[0] += f", cut short by {escaped(report['error'])}"
     if steps:

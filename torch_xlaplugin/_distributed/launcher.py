@@ -1,7 +1,6 @@
 """Starts one process for each device of this host, and ends them all when one fails."""
 
 import json
-import math
 import os
 import socket
 import subprocess
@@ -13,7 +12,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from torch_xlaplugin._distributed import hosts
-from torch_xlaplugin._runtime import chips, client, peers, world
+from torch_xlaplugin._runtime import client, peers, platforms, world
 
 # Between the first failure and SIGTERM, and again before SIGKILL.
 _GRACE_SECONDS = 3
@@ -37,35 +36,15 @@ def _probe(platform: str) -> tuple[str, int, list[list[int]]]:
     return json.loads(probe.stdout.splitlines()[-1])
 
 
-def _tpu_ranks(machines: int, places: list[list[int]], count: int | None) -> list[dict[str, str]]:
-    # The two cores of an older chip are devices at one place.
-    grid = [len(set(axis)) for axis in zip(*places, strict=True)]
-    total = math.prod(grid)
-    if machines > 1:
-        raise NotImplementedError(
-            f"launch serves the TPU chips of one host, but this slice has {machines}. Use SPMD."
-        )
-    if count not in (None, total):
-        raise ValueError(f"On a host with {total} TPU chips, nprocs is 1 or {total}, not {count}.")
-    return chips.tpu_variables(grid, peers.free_ports(total))
-
-
 def _ranks(count: int | None) -> list[dict[str, str]]:
     """For each process to start, the variables that are its own."""
-    platform, available = (client.requested() or "").lower(), 1
-    if platform != "cpu":
-        platform, machines, places = _probe(platform)
-        if platform == "tpu":
-            return _tpu_ranks(machines, places, count)
-        available = len(places)
-    if platform == "cpu":
-        available = client.cpu_devices() or 1
-    if count is not None and count > available:
-        raise ValueError(
-            f"nprocs={count} needs a device for each process, but there are {available}. On "
-            f"the CPU, set CPU_NUM_DEVICES={count}."
-        )
-    return [{}] * (count or available)
+    platform, machines = client.requested(), 1
+    if not (platform and platform.is_host):
+        name, machines, places = _probe(platform.backend if platform else "")
+        platform = platforms.named(name) or platforms.CPU
+    if platform.is_host:
+        places = [[number] for number in range(client.cpu_devices() or 1)]
+    return platform.rank_variables(places, machines, count)
 
 
 def device_count() -> int:

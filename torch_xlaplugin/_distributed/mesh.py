@@ -48,7 +48,8 @@ class Mesh:
         if not all(isinstance(size, numbers.Integral) and size > 0 for size in shape):
             raise ValueError(f"The sizes of a mesh are positive integers, but got {shape}.")
         if math.prod(shape) != count:
-            advice = " Set CPU_NUM_DEVICES to have more." if client.platform() == "CPU" else ""
+            is_host = client.platform().hardware.is_host
+            advice = " Set CPU_NUM_DEVICES to have more." if is_host else ""
             raise ValueError(
                 f"A mesh of shape {shape} needs {math.prod(shape)} devices, but there are {count}, "
                 f"and a mesh has them all.{advice if math.prod(shape) > count else ''}"

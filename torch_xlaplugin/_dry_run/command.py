@@ -9,9 +9,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from torch_xlaplugin._base import files, scripts, settings
-from torch_xlaplugin._dry_run import gpus
+from torch_xlaplugin._dry_run import topologies
 from torch_xlaplugin._dry_run.rehearsal import Rehearsal
 from torch_xlaplugin._runtime import client, world
+from torch_xlaplugin._runtime.platforms import gpus
 
 
 def parser() -> argparse.ArgumentParser:
@@ -20,7 +21,9 @@ def parser() -> argparse.ArgumentParser:
         description="Runs a script on the CPU, and compiles each of its programs for a GPU. "
         "Nothing runs on a GPU, and none is needed.",
     )
-    made.add_argument("--gpu", default="h100", help=f"{', '.join(gpus.GPUS)}; by default h100")
+    made.add_argument(
+        "--gpu", default=gpus.DEFAULT, help=f"{', '.join(gpus.GPUS)}; by default %(default)s"
+    )
     made.add_argument("--json", metavar="OUT", help="write a list of the programs to this file")
     made.add_argument("--devices", type=int, metavar="N", help="GPUs for launch or SPMD")
     made.add_argument(
@@ -45,7 +48,7 @@ def _output(name: str) -> Path:
 
 @contextlib.contextmanager
 def _rehearsing(gpu: str, computes: bool, output: Path | None, rank: int | None) -> Iterator[None]:
-    name, owner = gpus.GPUS[gpu].name, os.getpid()
+    name, owner = gpus.find(gpu).name, os.getpid()
     values = "The CPU computes the values." if computes else "Results read as zeros."
     print(f"dry_run: compiling for the {name}. Nothing runs on a GPU. {values}", flush=True)
     with tempfile.TemporaryDirectory(prefix="xla-dry-run-") as folder:
@@ -71,9 +74,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = command.parse_args(arguments)
     script = scripts.find(command, options.script[0])
     try:
-        gpu = gpus.find(options.gpu)
+        gpus.find(options.gpu)
         output = _output(options.json) if options.json else None
-        gpus.check_installation()
+        topologies.check_installation()
         if options.devices is not None:
             if not 1 <= options.devices <= client.MAX_CPU_DEVICES:
                 raise ValueError(f"--devices takes a number from 1 to {client.MAX_CPU_DEVICES}.")
@@ -86,5 +89,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise ValueError(f"--rank takes a number from 0 to {ranks - 1}.")
     except (ImportError, ValueError) as error:
         command.error(str(error))
-    rehearsing = _rehearsing(gpu, not options.no_compute, output, options.rank)
+    rehearsing = _rehearsing(options.gpu, not options.no_compute, output, options.rank)
     return scripts.run(script, options.script[1:], rehearsing)

@@ -1,13 +1,19 @@
 """Stands in for an executable where a dry run computes nothing."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
+from torch_xlaplugin._executor import compiler
 from torch_xlaplugin._executor.partitioning import Sharded, Target
+from torch_xlaplugin._lowering.call import Scalars
 from torch_xlaplugin._lowering.graph import Graph
+from torch_xlaplugin._lowering.nodes import Node
+from torch_xlaplugin._lowering.storage import Restore
 from torch_xlaplugin._runtime import placements
 
 _MAX_STEERING_ELEMENTS = 1 << 20
@@ -21,24 +27,82 @@ class _Spread(np.ndarray):
     sharding: Any
 
 
-def steers(target: Target) -> bool:
+def _steers(spec: jax.ShapeDtypeStruct) -> bool:
     """Small work on integers alone, such as DDP's handshake, decides what a script does next."""
-    graph = target.graph
-    specs = [*graph.inputs, *graph.values]
-    return all(
-        not jnp.issubdtype(spec.dtype, jnp.inexact) and spec.size <= _MAX_STEERING_ELEMENTS
-        for spec in specs
-    )
+    return not jnp.issubdtype(spec.dtype, jnp.inexact) and spec.size <= _MAX_STEERING_ELEMENTS
+
+
+def _is_computed(node: Node) -> bool:
+    return all(map(_steers, (*node.call.operands, *node.call.results)))
+
+
+def computes_all(graph: Graph) -> bool:
+    return all(map(_is_computed, graph.nodes))
+
+
+class _IntegerPart(Graph):
+    """The other nodes give zeros. So all ranks send the same messages, wherever each one cuts."""
+
+    def __init__(self, graph: Graph) -> None:
+        vars(self).update(vars(graph))
+        makers = (graph.nodes[graph.makers[value]] for value in graph.outputs)
+        self.taken = [index for index, spec in enumerate(graph.inputs) if _steers(spec)]
+        self.given = [output for output, node in enumerate(makers) if _is_computed(node)]
+        self.inputs = [graph.inputs[index] for index in self.taken]
+        self.outputs = [graph.outputs[output] for output in self.given]
+        self.donated = []
+
+    def emit(
+        self,
+        inputs: Sequence[jax.Array],
+        scalars: Scalars,
+        numbered: bool = False,
+        guarded: bool = True,
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
+        values = {~index: x for index, x in zip(self.taken, inputs, strict=False)}
+        for node in self.nodes:
+            if not _is_computed(node):
+                pairs = zip(node.results, node.call.results, strict=True)
+                values |= {v: jnp.zeros(x.shape, x.dtype) for v, x in pairs if _steers(x)}
+                if node in self.collectives:  # The token keeps the others in order.
+                    values[node.results[-1]] = values[node.operands[0]]
+            elif isinstance(node.call, Restore):
+                values[node.results[0]] = values[node.operands[1]]
+            else:
+                operands = [values[value] for value in node.operands]
+                results, _ = node.call.emit(operands, scalars[node.scalars])
+                values |= dict(zip(node.results, results, strict=True))
+        # As a flag, the last token keeps XLA from dropping a message that has no reader here.
+        tokens = [values[node.results[-1]] for node in self.collectives[-1:]]
+        return [values[value] for value in self.outputs], [(token != 0).any() for token in tokens]
 
 
 class Executable:
-    """Gives zeros that take no memory. No check fails."""
+    """Gives zeros that take no memory, but for small integers. No check fails."""
 
-    def __init__(self, outputs: Sequence[np.ndarray]) -> None:
-        self._outputs = outputs
+    def __init__(
+        self,
+        target: Target,
+        constants: Scalars,
+        packs: Sequence[np.ndarray],
+        outputs: Sequence[np.ndarray],
+    ) -> None:
+        self._outputs, self._inputs = outputs, len(target.graph.inputs)
+        self._part, self._compiled = _IntegerPart(target.graph), None
+        has_work = self._part.given or any(map(_is_computed, target.graph.collectives))
+        if has_work and not (target.bundling or isinstance(target, Sharded)):
+            target = copy.copy(target)
+            target.graph = self._part
+            lowered = compiler.lower(target, constants, packs)
+            self._compiled = lowered.compile(compiler.options(target))
 
-    def __call__(self, *arguments: Any) -> Sequence[np.ndarray]:
-        return self._outputs
+    def __call__(self, *arguments: Any) -> Sequence[Any]:
+        if not self._compiled:
+            return self._outputs
+        taken = [arguments[index] for index in self._part.taken]
+        results = self._compiled(*taken, *arguments[self._inputs :])
+        computed = dict(zip(self._part.given, jax.block_until_ready(results), strict=False))
+        return [computed.get(output, zero) for output, zero in enumerate(self._outputs)]
 
     def as_text(self) -> str:
         return ""
@@ -60,15 +124,13 @@ def _spread(array: np.ndarray, on_gpus: Any) -> np.ndarray:
     return spread
 
 
-def of_compiled(target: Target, compiled: Any) -> Executable:
+def of_compiled(target: Target, compiled: Any) -> list[np.ndarray]:
     outputs = list(map(zeros, compiled.out_info))
     is_sharded = isinstance(target, Sharded)
-    return Executable(
-        list(map(_spread, outputs, compiled.output_shardings)) if is_sharded else outputs
-    )
+    return list(map(_spread, outputs, compiled.output_shardings)) if is_sharded else outputs
 
 
-def of_graph(graph: Graph) -> Executable:
+def of_graph(graph: Graph) -> list[np.ndarray]:
     """For a rank of a job, whose programs have no bundle."""
     status = np.zeros(max(len(graph.checks), 1), bool)
-    return Executable([*(zeros(graph.values[value]) for value in graph.outputs), status])
+    return [*(zeros(graph.values[value]) for value in graph.outputs), status]

@@ -1,5 +1,6 @@
 """Makes this process, and those that it starts, compile each program for a GPU as well."""
 
+import functools
 import itertools
 import json
 import os
@@ -13,11 +14,12 @@ import numpy as np
 from jax.stages import Compiled
 
 from torch_xlaplugin._base import files
-from torch_xlaplugin._dry_run import gpus, hollow, report
-from torch_xlaplugin._executor import compiler
+from torch_xlaplugin._dry_run import hollow, report, topologies
+from torch_xlaplugin._executor import compiler, retries
 from torch_xlaplugin._executor.partitioning import Sharded, Target
 from torch_xlaplugin._lowering.call import Scalars
-from torch_xlaplugin._runtime import client, world
+from torch_xlaplugin._runtime import client, platforms, world
+from torch_xlaplugin._runtime.platforms import emulation, gpus
 
 # Carries a dry run into the processes that its script starts.
 _VARIABLE = "_TORCH_XLAPLUGIN_DRY_RUN"
@@ -29,9 +31,14 @@ _numbers = itertools.count(1)
 
 def compile_for(
     gpu: gpus.Gpu, target: Target, constants: Scalars, packs: Sequence[np.ndarray]
-) -> Compiled:
-    moved = target.on(gpus.devices(gpu, len(target.devices)))
-    return compiler.lower(moved, constants, packs).compile(compiler.options(moved) | _OPTIONS)
+) -> tuple[Compiled, retries.Retry | None]:
+    moved = target.on(topologies.devices(gpu, len(target.devices)))
+    lower = functools.partial(compiler.lower, moved, constants, packs)
+    options = compiler.options(moved) | _OPTIONS
+    try:
+        return lower().compile(options), None
+    except Exception as failure:
+        return retries.after(failure, platforms.CUDA, lower, options)
 
 
 class Rehearsal(NamedTuple):
@@ -43,19 +50,23 @@ class Rehearsal(NamedTuple):
     def begin(self) -> None:
         os.environ[_VARIABLE] = json.dumps(self)
         # A GPU that happens to be here stays untouched, whatever the script asks for.
-        os.environ["JAX_PLATFORMS"] = "cpu"
-        jax.config.update("jax_platforms", "cpu")
-        client.rehearsed = "CUDA"
+        os.environ["JAX_PLATFORMS"] = platforms.CPU.backend
+        jax.config.update("jax_platforms", platforms.CPU.backend)
+        client.emulated = emulation.EmulatedCuda(gpus.find(self.gpu))
+        client.emulated.has_limit = False  # The GPU's own plan says whether a step fits.
         compiler.builder = self._build
         hollow.is_in_use = not self.computes
 
     def _build(self, target: Target, constants: Scalars, packs: Sequence[np.ndarray]) -> Any:
-        gpu, graph, me = gpus.GPUS[self.gpu], target.graph, world.current()
-        runs = self.computes or hollow.steers(target)
+        gpu, graph, me = gpus.find(self.gpu), target.graph, world.current()
+        runs = self.computes or hollow.computes_all(graph)
         if me.size > 1 and self.rank not in (None, me.rank) and not isinstance(target, Sharded):
-            return compiler.build(target, constants, packs) if runs else hollow.of_graph(graph)
-        compiled = compile_for(gpu, target, constants, packs)
-        found = report.describe(compiled, compiler.name_of(graph), me.rank, graph, gpu)
+            if runs:
+                return compiler.build(target, constants, packs)
+            return hollow.Executable(target, constants, packs, hollow.of_graph(graph))
+        compiled, retry = compile_for(gpu, target, constants, packs)
+        retries.note(retry)
+        found = report.describe(compiled, retry, compiler.name_of(graph), me.rank, graph, gpu)
         heading = f"program {next(_numbers)}" + (f" of rank {me.rank}" if me.size > 1 else "")
         print(report.as_text(found, heading), end="", flush=True)
         name = f"{me.rank:06}-{time.monotonic_ns():020}-{os.getpid()}.json"
@@ -63,7 +74,7 @@ class Rehearsal(NamedTuple):
             file.write(json.dumps(found).encode())
         if runs:
             return compiler.build(target, constants, packs)
-        return hollow.of_compiled(target, compiled)
+        return hollow.Executable(target, constants, packs, hollow.of_compiled(target, compiled))
 
     def reports(self) -> list[report.Report]:
         """By rank, and then in the order of their compiles."""

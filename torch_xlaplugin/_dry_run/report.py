@@ -3,10 +3,12 @@
 from typing import Any, TypedDict
 
 from torch_xlaplugin._dry_run import launches
-from torch_xlaplugin._dry_run.gpus import Gpu
+from torch_xlaplugin._executor.programs import needs_of
+from torch_xlaplugin._executor.retries import Retry
 from torch_xlaplugin._lowering import collectives
 from torch_xlaplugin._lowering.graph import Graph
-from torch_xlaplugin._runtime import startup
+from torch_xlaplugin._runtime.platforms import cuda
+from torch_xlaplugin._runtime.platforms.gpus import Gpu
 
 
 class Report(TypedDict):
@@ -24,14 +26,16 @@ class Report(TypedDict):
     sent_bytes: int
     gpu_bytes: int
     fits: bool
+    retry: str | None
     hlo: str
 
 
-def describe(compiled: Any, name: str, rank: int, graph: Graph, gpu: Gpu) -> Report:
-    hlo, memory = compiled.as_text(), compiled.memory_analysis()
+def describe(
+    compiled: Any, retry: Retry | None, name: str, rank: int, graph: Graph, gpu: Gpu
+) -> Report:
+    hlo, needs = compiled.as_text(), needs_of(compiled)
+    assert needs is not None
     launched = launches.count(hlo)
-    outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    needed = memory.argument_size_in_bytes + outputs + memory.temp_size_in_bytes
     return Report(
         name=name,
         rank=rank,
@@ -41,12 +45,13 @@ def describe(compiled: Any, name: str, rank: int, graph: Graph, gpu: Gpu) -> Rep
         scalar_kernels=launched.scalar_kernels,
         copies=launched.copies,
         library_calls=launched.library_calls,
-        argument_bytes=memory.argument_size_in_bytes,
-        output_bytes=outputs,
-        temporary_bytes=memory.temp_size_in_bytes,
+        argument_bytes=needs.arguments,
+        output_bytes=needs.outputs,
+        temporary_bytes=needs.temporaries,
         sent_bytes=sum(map(collectives.bytes_sent, graph.collectives)),
         gpu_bytes=gpu.memory_mib << 20,
-        fits=needed <= startup.MEMORY_FRACTION * (gpu.memory_mib << 20),
+        fits=sum(needs) <= cuda.memory_fraction() * (gpu.memory_mib << 20),
+        retry=retry.remedy if retry else None,
         hlo=hlo,
     )
 
@@ -64,6 +69,8 @@ def as_text(report: Report, heading: str) -> str:
     needed, available = sum(parts.values()), report["gpu_bytes"]
     calls = ", ".join(f"{count} {name}" for name, count in report["library_calls"].items())
     verdict = "fits" if report["fits"] else "DOES NOT FIT"
+    sends = f"  sends          {_megabytes(sent)}\n" if (sent := report["sent_bytes"]) else ""
+    retried = f"  retried with   {retry}\n" if (retry := report["retry"]) else ""
     return (
         f"dry_run: {heading}, {report['name']}, of {report['operators']:,} operators\n"
         f"  kernels        {report['kernels']:,}, of which {report['scalar_kernels']:,} on "
@@ -71,4 +78,5 @@ def as_text(report: Report, heading: str) -> str:
         f"  library calls  {calls or 'none'}\n"
         f"  memory         {' + '.join(f'{_megabytes(n)} {part}' for part, n in parts.items())}\n"
         f"                 {verdict}: {needed / available:.1%} of {_megabytes(available)}\n"
-    ) + (f"  sends          {_megabytes(sent)}\n" if (sent := report["sent_bytes"]) else "")
+        f"{sends}{retried}"
+    )

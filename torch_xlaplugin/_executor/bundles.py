@@ -14,14 +14,14 @@ from typing import Any
 import jax
 import torch
 
-from torch_xlaplugin._lowering import native
+from torch_xlaplugin._lowering import packing
 from torch_xlaplugin._lowering.graph import Graph
 
 Shapes = tuple[tuple[int, ...], ...]
 Step = Callable[..., Sequence[jax.Array]]
 
-_split = jax.jit(native.split, static_argnums=1)
-_join = jax.jit(native.join)
+_split = jax.jit(packing.split, static_argnames="shapes")
+_join = jax.jit(packing.join)
 
 
 class Bundle:
@@ -39,7 +39,7 @@ class Bundle:
         if isinstance(self.array, jax.Array) and self.array.is_deleted():
             return [self.array] * len(self)  # A run has taken it, and failed.
         with jax.enable_x64(True):
-            return _split(self.array, self._shapes)
+            return _split(self.array, shapes=self._shapes)
 
 
 class Bundling:
@@ -62,15 +62,15 @@ class Bundling:
             for output in range(len(graph.donated), len(results))
             if results[output].dtype == dtype and results[output].size in sizes
         ]
-        self._gradients = alike if len(alike) >= native.MIN_MEMBERS else []
+        self._gradients = alike if len(alike) >= packing.MIN_MEMBERS else []
         self._gradient_shapes = tuple(results[output].shape for output in self._gradients)
 
     def wrap(self, step: Step) -> Step:
         @functools.wraps(step)
         def bundled(bundle: jax.Array, *others: jax.Array) -> Sequence[jax.Array]:
-            outputs = step(*_with(others, self.inputs, native.split(bundle, self.shapes)))
+            outputs = step(*_with(others, self.inputs, packing.split(bundle, shapes=self.shapes)))
             state, *gradients = (
-                native.join([outputs[index] for index in members])
+                packing.join(*(outputs[index] for index in members))
                 for members in (self.outputs, self._gradients)
                 if members
             )
@@ -81,7 +81,7 @@ class Bundling:
 
     def arguments(self, inputs: list[Any], device: Any) -> list[Any]:
         with jax.default_device(device):
-            return [_join([inputs[i] for i in self.inputs]), *_without(inputs, self.inputs)]
+            return [_join(*(inputs[i] for i in self.inputs)), *_without(inputs, self.inputs)]
 
     def bundles(self, results: Sequence[jax.Array]) -> list[tuple[Bundle, list[int]]]:
         """Those among a run's results, each with the outputs that are its members."""
@@ -112,7 +112,7 @@ def _with(others: Sequence[Any], positions: list[int], members: Sequence[Any]) -
 def choose(graph: Graph) -> Bundling | None:
     by_dtype = collections.defaultdict(list)
     for output, spec in enumerate(graph.inputs[index] for index in graph.donated):
-        if native.is_small(spec):
+        if packing.is_small(spec):
             by_dtype[spec.dtype].append(output)
     outputs = max(by_dtype.values(), key=len, default=[])
-    return Bundling(graph, outputs) if len(outputs) >= native.MIN_MEMBERS else None
+    return Bundling(graph, outputs) if len(outputs) >= packing.MIN_MEMBERS else None

@@ -17,10 +17,11 @@ from jax.stages import Lowered
 from torch_xlaplugin._base import processor, threads
 from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._executor.partitioning import Sharded, Target
+from torch_xlaplugin._lowering import selection
 from torch_xlaplugin._lowering.call import Scalars
 from torch_xlaplugin._runtime import client
 
-_FORMAT = 2
+_FORMAT = 3
 _LAYERS = "_lowering", "_runtime", "_executor"  # All that have a part in making a program.
 
 # JAX loads a library such as LAPACK as it lowers a call of it. Without that the call is a crash.
@@ -40,13 +41,21 @@ _SOURCES = _sources(Path(__file__).parents[1])
 
 
 @functools.cache
+def of_libraries() -> str:
+    """Names the compiler and the libraries that its programs call."""
+    platform = client.platform()
+    versions = jaxlib.__version__, client.device().client.platform_version
+    described = versions, str(platform), platform.library_versions()
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+
+
+@functools.cache
 def _environment() -> str:
     """All that an executable depends on, besides its program and options."""
     device = client.device()
-    versions = _FORMAT, sys.version, jax.__version__, jaxlib.__version__, Path(_C.__file__).name
-    machine = device.client.platform_version, device.device_kind, device.id, processor.features()
-    flags = os.environ.get("XLA_FLAGS"), os.environ.get("LIBTPU_INIT_ARGS")
-    return repr((versions, machine, flags))
+    versions = _FORMAT, sys.version, jax.__version__, of_libraries(), Path(_C.__file__).name
+    machine = device.device_kind, device.id, processor.features()
+    return repr((versions, machine, os.environ.get("XLA_FLAGS")))
 
 
 def _key(program: object, target: Target, options: Mapping[str, Any]) -> str:
@@ -70,7 +79,8 @@ def _of_graph(
     unread = {index for pack in varying for index in pack}
     fixed = [number.tobytes() for index, number in enumerate(constants) if index not in unread]
     structure = list(recipes.values()), nodes, graph.outputs, graph.donated, bool(target.bundling)
-    lowerings = _SOURCES, sorted(jax.config.values.items()), processor.has_bfloat16()
+    settings = sorted(jax.config.values.items()), sorted(selection.disabled())
+    lowerings = _SOURCES, settings, processor.has_bfloat16()
     return _key((structure, varying, fixed, lowerings), target, options)
 
 
@@ -80,11 +90,18 @@ def to_try(
     packs: Sequence[np.ndarray],
     options: Mapping[str, Any],
     lower: Callable[[], Lowered],
-) -> Iterator[str]:
-    """One or two keys, of which the last is the one to store under. A graph's needs no lowering."""
+) -> Iterator[str | None]:
+    """One or two keys, of which the last is the one to store under. A graph's needs no lowering.
+
+    The last is None if the graph cannot be lowered.
+    """
     if key := _of_graph(target, constants, packs, options):
         yield key
     # The text has no locations. They hold Python stacks, which any edit of a script would change.
-    text = lower().as_text()
+    try:
+        text = lower().as_text()
+    except Exception:  # The compile will meet it too.
+        yield None
+        return
     if not key or _CALLS_A_LIBRARY.search(text):
         yield _key(text, target, options)

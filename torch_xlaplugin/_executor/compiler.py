@@ -20,28 +20,13 @@ from jax.stages import Compiled, Lowered
 
 from torch_xlaplugin._base import settings, statistics
 from torch_xlaplugin._base.console import complain
-from torch_xlaplugin._executor import cache_keys, disk_cache, signals
+from torch_xlaplugin._executor import cache_keys, disk_cache, retries, signals
 from torch_xlaplugin._executor.partitioning import Target
-from torch_xlaplugin._lowering import native
+from torch_xlaplugin._lowering import packing, selection
 from torch_xlaplugin._lowering.call import Scalars
 from torch_xlaplugin._lowering.graph import Graph
-from torch_xlaplugin._runtime import client
-
-# Left on, XLA skips roundings to half precision that eager makes, and GradScaler looks for.
-_OPTIONS: dict[str, Any] = {"xla_allow_excess_precision": False}
-_PLATFORM_OPTIONS: dict[str, dict[str, Any]] = {
-    "CPU": {
-        # Without it XLA copies each donated weight that backward still reads after its update.
-        "xla_cpu_copy_insertion_use_region_analysis": True,
-        # YNNPACK's reductions drop NaN, and skip roundings to half precision.
-        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    },
-}
-# The second keeps a deterministic scatter, such as an embedding's gradient, from becoming a loop.
-_DETERMINISTIC_CUDA_OPTIONS = {
-    "xla_gpu_deterministic_ops": True,
-    "xla_gpu_enable_scatter_determinism_expander": True,
-}
+from torch_xlaplugin._runtime import client, errors
+from torch_xlaplugin._runtime.platforms.base import Options
 
 _THREAD = "xla-compile"
 _SECONDS_TO_STOP = 5
@@ -66,25 +51,39 @@ def lower(
     def step(*arguments: jax.Array) -> tuple[jax.Array, ...]:
         scalars = list(constants)
         for indices, pack in zip(packs, arguments[len(graph.inputs) :], strict=True):
-            for index, scalar in zip(indices, native.split(pack, [()] * len(pack)), strict=True):
+            for index, scalar in zip(indices, packing.elements(pack), strict=True):
                 scalars[index] = scalar
         outputs, failures = graph.emit(arguments, scalars, numbered=True, guarded=guarded)
         return *outputs, jnp.stack(failures or [False])
 
     step.__name__ = name_of(graph)
     specs = [jax.ShapeDtypeStruct((len(pack),), graph.scalars[pack[0]]) for pack in packs]
-    with jax.enable_x64(True), native.lowering_for(target.devices[0]):
+    with jax.enable_x64(True), selection.lowering_for(target.devices[0]):
         return target.lower(step, specs)
+
+
+def _unless_set(ours: Options) -> dict[str, Any]:
+    theirs = set(re.findall(r"--(\w+)", settings.text("XLA_FLAGS")))
+    return {name: value for name, value in ours.items() if name not in theirs}
 
 
 def options(target: Target) -> dict[str, Any]:
     """Our defaults, less those that the user has set."""
     platform = client.platform_of(target.devices[0])
-    ours = _OPTIONS | _PLATFORM_OPTIONS.get(platform, {})
-    if platform == "CUDA" and target.graph.deterministic:
-        ours |= _DETERMINISTIC_CUDA_OPTIONS
-    theirs = set(re.findall(r"--(\w+)", settings.text("XLA_FLAGS")))
-    return {name: value for name, value in ours.items() if name not in theirs} | {**target.options}
+    ours = platform.compile_options(len(target.devices), target.graph.deterministic)
+    return _unless_set(ours) | {**target.options}
+
+
+def _autotuning_options(target: Target) -> dict[str, Any]:
+    """They change no program. The folder may hold choices of kernels that are not deterministic."""
+    if target.graph.deterministic:
+        return {}
+    return _unless_set(
+        client.platform().autotuning_options(
+            functools.partial(disk_cache.autotuning_folder, cache_keys.of_libraries()),
+            disk_cache.is_readonly(),
+        )
+    )
 
 
 def _load(key: str, target: Target) -> Compiled | None:
@@ -94,26 +93,37 @@ def _load(key: str, target: Target) -> Compiled | None:
     if payload is None:
         return None
     try:
-        serialized, in_tree, out_tree = pickle.loads(payload)
-        return serialize_executable.deserialize_and_load(
+        serialized, in_tree, out_tree, retry = pickle.loads(payload)
+        executable = serialize_executable.deserialize_and_load(
             serialized, in_tree, out_tree, client.device().client, target.devices
         )
     except jax.errors.JaxRuntimeError:
         return None
+    retries.note(retry and retries.Retry(*retry))
+    return executable
 
 
 def build(target: Target, constants: Scalars, packs: Sequence[np.ndarray]) -> Compiled:
     begun, chosen = time.perf_counter_ns(), options(target)
     lowered = functools.cache(lambda: lower(target, constants, packs))
     for key in cache_keys.to_try(target, constants, packs, chosen, lowered):
-        if executable := _load(key, target):
+        if key and (executable := _load(key, target)):
             statistics.count("PersistentCacheHit")
             statistics.sample("PersistentCacheLoadTime", time.perf_counter_ns() - begun)
             return executable
     statistics.count("PersistentCacheMiss")
-    executable = lowered().compile(chosen)
-    with contextlib.suppress(jax.errors.JaxRuntimeError):  # Not every program can be serialized.
-        disk_cache.store(key, pickle.dumps(serialize_executable.serialize(executable)))
+    try:
+        executable, retry = lowered().compile(chosen | _autotuning_options(target)), None
+    except Exception as failure:
+        afresh = functools.partial(lower, target, constants, packs)
+        executable, retry = retries.after(failure, client.platform(), afresh, chosen)
+        retries.note(retry)
+        if errors.is_shortage(failure):  # The autotuner may have room another time.
+            key = None
+    if key:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # Not all can be serialized.
+            entry = *serialize_executable.serialize(executable), retry and tuple(retry)
+            disk_cache.store(key, pickle.dumps(entry))
     if len(target.graph.nodes) >= _MIN_NODES_TO_TRIM:
         # The compiler's threads free hundreds of megabytes, which malloc would keep for them.
         ctypes.CDLL(None).malloc_trim(0)
@@ -190,8 +200,8 @@ def finish(compiled: Future[Compiled], graph: Graph) -> Compiled:
     signals.wait(lambda seconds: is_done(seconds) or time.monotonic() > quiet_until)
     if not compiled.done() and sys.stderr.isatty():
         complain(
-            f"compiling a step of {len(graph.nodes):,} operators for {client.platform()}. Later "
-            "steps and later runs will reuse it."
+            f"compiling a step of {len(graph.nodes):,} operators for {client.platform().name}. "
+            "Later steps and later runs will reuse it."
         )
     signals.wait(is_done)
     return compiled.result()

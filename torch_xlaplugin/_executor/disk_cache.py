@@ -15,6 +15,7 @@ from torch_xlaplugin._base import build, files, settings
 MAX_BYTES = 2 << 30
 
 _SUFFIX = ".xla-program"
+_AUTOTUNING = "xla-autotuning"
 # An entry, or what a killed writer has left of one.
 _OURS = re.compile(rf".*{_SUFFIX}|\.[0-9a-f]{{32}}\.[0-9a-f]{{8}}\.partial")
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -40,13 +41,31 @@ def folder() -> Path:
     return build.cache_folder() / "programs"
 
 
+def is_readonly() -> bool:
+    return _readonly
+
+
+def autotuning_folder(version: str) -> Path | None:
+    """Where XLA keeps the fastest kernel of each product and convolution. None if it cannot."""
+    path = folder() / _AUTOTUNING / version
+    with contextlib.suppress(OSError):
+        for each in () if _readonly else (folder(), path.parent, path):
+            each.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if _is_trusted(path.stat()) and os.access(path, os.R_OK if _readonly else os.W_OK):
+            return path.absolute()
+    return None
+
+
+def _is_trusted(status: os.stat_result) -> bool:
+    """An entry is machine code, so nobody else may have been able to write it."""
+    return status.st_uid in (os.getuid(), 0) and not status.st_mode & 0o022
+
+
 def load(key: str) -> bytes | None:
     path = folder() / f"{key}{_SUFFIX}"
     try:
         with path.open("rb") as file:
-            # An entry is machine code, so nobody else may have been able to write it.
-            status = os.fstat(file.fileno())
-            if status.st_uid not in (os.getuid(), 0) or status.st_mode & 0o022:
+            if not _is_trusted(os.fstat(file.fileno())):
                 return None
             digest, payload = file.read(_DIGEST_BYTES), file.read()
     except OSError:
@@ -77,7 +96,9 @@ def _evict_if_due(stored_bytes: int) -> None:
         return
     # Listing the folder is slow, so each visit makes room for the next stores too.
     _headroom = MAX_BYTES // 32
-    entries = [(path.stat(), path) for path in folder().iterdir() if _OURS.fullmatch(path.name)]
+    programs = (path for path in folder().iterdir() if _OURS.fullmatch(path.name))
+    tunings = folder().glob(f"{_AUTOTUNING}/*/*.textproto")
+    entries = [(path.stat(), path) for path in (*programs, *tunings)]
     room = MAX_BYTES - _headroom
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
         room -= status.st_size

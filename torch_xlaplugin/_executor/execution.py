@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from torch_xlaplugin._base import settings
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._lowering import aten_calls
+from torch_xlaplugin._lowering import selection
+from torch_xlaplugin._lowering.platforms.cpu import aten_calls
 from torch_xlaplugin._runtime import client, placements, world
 
 _WAYS = ("compile", "auto", "interpret")  # In the order of `Execution` in csrc/aten/at_once.h.
@@ -30,13 +31,14 @@ def ask_for(way: str) -> None:
 def settle() -> None:
     """Starts the runtime, and takes the way that was asked for if this process can."""
     global current
+    selection.disabled()  # A misspelt name is an error now, and not at the first compile.
     # Whoever wants programs dumped wants there to be some.
     dumps = settings.text("XLA_SAVE_TENSORS_FILE") or "--xla_dump_to" in settings.text("XLA_FLAGS")
     default = "compile" if dumps else "auto"
     wanted = _asked or _checked(settings.text("XLA_EXECUTION") or default, "XLA_EXECUTION")
     is_alone = world.current().size == 1 and not placements.is_spmd()
-    current = wanted if is_alone and client.platform() == "CPU" else "compile"
-    aten_calls.is_available = client.platform() == "CPU"
+    current = wanted if is_alone and client.platform().is_host else "compile"
+    aten_calls.is_available = client.platform().is_host
     _C.set_execution(_WAYS.index(current))
 
 

@@ -25,6 +25,7 @@ from torch_xlaplugin._executor import (
     programs,
     recompiles,
     rescue,
+    retries,
     shortage,
     signals,
 )
@@ -110,7 +111,10 @@ def _start(launch: _C.Launch) -> None:
         return
     _flight.wait(leaving=_MAX_IN_FLIGHT - 1)
     if launch.donates and _flight.may_spoil(launch):
-        _flight.wait()
+        # The wait is to keep copies of the state, which a step with collectives never does.
+        known = programs.known(launch.key)
+        if not known or known.graph.spoilage.keeps_state:
+            _flight.wait()
     inputs = request = None
     if placements.is_sharded():
         with jax.enable_x64(True), _as_refusal:
@@ -120,9 +124,13 @@ def _start(launch: _C.Launch) -> None:
     if program.is_large:  # The CPU allocates for a run as it is queued, so it would need two sets.
         _flight.wait()
         _C.await_working_memory()
+    if shortage.find(program.needs, launch.unread_bytes()):
+        _flight.wait()  # The runs in flight hold memory too.
+        if error := shortage.find(program.needs, launch.unread_bytes()):
+            raise programs.RefusedError from error
+    launch.forget_unread()
     graph, bundling = program.graph, program.target.bundling
     with jax.enable_x64(True), _as_refusal:
-        shortage.check(program.footprint)
         spared = {}
         if not (arguments := bundling and launch.bundled_inputs(bundling.inputs)):
             inputs = launch.inputs() if inputs is None else inputs
@@ -154,12 +162,14 @@ def _start(launch: _C.Launch) -> None:
 def _refuse(launch: _C.Launch, error: Exception) -> None:
     """What it would have overwritten stays, unless a run that failed at its start has taken it."""
     graph = Graph(launch)
-    earlier = {}
-    with contextlib.suppress(torch.OutOfMemoryError):  # Of an upload.
-        earlier = rescue.earlier_values(graph, launch.inputs()) if graph.donated else {}
-    kept = {i: x for i, x in earlier.items() if not (isinstance(x, jax.Array) and x.is_deleted())}
-    if isinstance(error, torch.OutOfMemoryError):
-        kept |= shortage.results_before(graph, launch, kept)
+    # Other ranks may have sent their messages, so the token has to show the failure.
+    taken = {~node.operands[0] for node in graph.collectives[:1]}
+    with contextlib.suppress(torch.OutOfMemoryError):  # Of an upload, so no run has started.
+        inputs = enumerate(launch.inputs() if graph.donated else ())
+        taken |= {index for index, x in inputs if isinstance(x, jax.Array) and x.is_deleted()}
+    wanted = launch.roll_back(taken)
+    is_shortage = isinstance(error, torch.OutOfMemoryError)
+    kept = shortage.results_before(graph, launch, wanted) if is_shortage else {}
     launch.resolve([kept.get(output) for output in range(len(graph.outputs))])
     for output in range(len(graph.outputs)):
         if output not in kept:
@@ -169,10 +179,12 @@ def _refuse(launch: _C.Launch, error: Exception) -> None:
 
 
 def _start_all() -> None:
-    failure = None
+    failure: Exception | None = None
     while _launches:
         launch = _launches[0]
         try:
+            if failure and launch.input_errors():  # It is a later piece of a long step.
+                raise programs.RefusedError from failure
             _start(launch)
         except programs.RefusedError as refusal:
             error = refusal.__cause__
@@ -185,6 +197,8 @@ def _start_all() -> None:
         raise errors.translated(failure) from failure
     if recompiles.due:
         recompiles.warn()
+    if retries.due:
+        retries.warn()
 
 
 def _note_if_idle() -> bool:

@@ -16,8 +16,8 @@ from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._executor import signals
 from torch_xlaplugin._executor.programs import Event, Program
 from torch_xlaplugin._executor.rescue import Undo
-from torch_xlaplugin._lowering import aten_calls
 from torch_xlaplugin._lowering.checks import Check
+from torch_xlaplugin._lowering.platforms.cpu import aten_calls
 from torch_xlaplugin._runtime import errors, peers
 
 # After so long with no run, the CPU's working memory goes back to the system.

@@ -15,7 +15,13 @@ from jax.stages import Compiled, Lowered, Wrapped
 
 from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._executor import bundles
-from torch_xlaplugin._lowering import arithmetic_guards, collectives, native, partitioner, sharding
+from torch_xlaplugin._lowering import (
+    arithmetic_guards,
+    collectives,
+    partitioner,
+    selection,
+    sharding,
+)
 from torch_xlaplugin._lowering.graph import Graph
 from torch_xlaplugin._lowering.sharding import Spec
 from torch_xlaplugin._runtime import client, peers, placements, world
@@ -243,7 +249,7 @@ class Sharded(Target):
             for x, spec in (*zip(logical, specs, strict=True), *marked)
             if spec and spec[0]
         }
-        with native.sharded(factors, batches):
+        with selection.sharded(factors, batches):
             return partitioner.lower(jitted, stored, factors)
 
     def arguments(self, launch: _C.Launch, inputs: list[Any]) -> list[Any]:

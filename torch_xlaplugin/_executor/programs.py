@@ -4,7 +4,7 @@ import functools
 import gc
 from collections import OrderedDict, deque
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from jax.stages import Compiled, Lowered
@@ -15,6 +15,7 @@ from torch_xlaplugin._executor import compiler, partitioning, recompiles
 from torch_xlaplugin._lowering.call import FLOAT, INT
 from torch_xlaplugin._lowering.graph import Graph
 from torch_xlaplugin._lowering.printing import node_sites
+from torch_xlaplugin._runtime import client
 
 MAX_PROGRAMS = 512
 _LARGE_BYTES = 1 << 24
@@ -26,6 +27,25 @@ _MAX_REVISIONS = 3
 
 class RefusedError(Exception):
     """XLA could not compile or start a program. Any other error leaves its launch to be retried."""
+
+
+class Needs(NamedTuple):
+    """The bytes of a run on each device. An output that takes an input's buffer counts as that."""
+
+    arguments: int
+    outputs: int
+    temporaries: int
+
+    @property
+    def allocated(self) -> int:
+        return self.outputs + self.temporaries
+
+
+def needs_of(executable: Compiled) -> Needs | None:
+    if not (memory := executable.memory_analysis()):
+        return None
+    outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return Needs(memory.argument_size_in_bytes, outputs, memory.temp_size_in_bytes)
 
 
 class Program:
@@ -70,24 +90,20 @@ class Program:
         self.compiled = compiler.start(target, self.constants, packed, seen is not None)
 
     @functools.cached_property
-    def _memory(self) -> Any:
-        return self.compiled.result().memory_analysis()
+    def needs(self) -> Needs | None:
+        return needs_of(self.compiled.result())
 
-    @functools.cached_property
+    @property
     def footprint(self) -> int | None:
-        """The bytes of inputs, outputs and temporaries. A buffer that is reused counts once."""
-        if not (memory := self._memory):
-            return None
-        outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
-        return memory.argument_size_in_bytes + outputs + memory.temp_size_in_bytes
+        return sum(self.needs) if self.needs else None
 
     def prepare(self, executable: Compiled) -> None:
         """Comes before the first run. On the CPU, it has the memory of a run kept for the next."""
-        if self.target.devices[0].platform == "cpu" and self.footprint:
+        if client.platform().is_host and self.needs:
             fresh = (self.graph.values[v] for v in self.graph.outputs[len(self.graph.donated) :])
             sizes = [x.size * x.dtype.itemsize for x in fresh]
-            _C.expect_working_memory(self._memory.temp_size_in_bytes, sizes)
-            self.is_large = self.footprint - self._memory.argument_size_in_bytes > _LARGE_BYTES
+            _C.expect_working_memory(self.needs.temporaries, sizes)
+            self.is_large = self.needs.allocated > _LARGE_BYTES
         self.executable = executable
 
     def lower(self, guarded: bool = True) -> Lowered:

@@ -1,7 +1,7 @@
 """Keeps the state that a failed step would have overwritten, as eager does by stopping early.
 
 A program guards against its own checks: see `Restore` in _lowering/storage.py. This is for what it
-cannot see, which is an input that an earlier run spoiled, a failed compile, and counts on the host.
+cannot see, which is an input that an earlier run spoiled, and counts on the host.
 """
 
 import threading
@@ -36,19 +36,11 @@ def take_undos() -> list[Undo]:
     return taken
 
 
-def earlier_values(graph: Graph, inputs: list[Any]) -> dict[int, Any]:
-    """By output, the sound input that it overwrites."""
-    if not graph.spoilage.keeps_state:
-        return {}
-    pairs = enumerate(inputs[index] for index in graph.donated)
-    return {output: value for output, value in pairs if value is not None}
-
-
 def spared(graph: Graph, launch: _C.Launch, inputs: list[Any]) -> dict[int, Any]:
     """If a spoiled input would spoil any state, copies of all the state, since the run takes it."""
-    if not (graph.donated and (errors := launch.input_errors())):
+    if not (graph.donated and graph.spoilage.keeps_state and (errors := launch.input_errors())):
         return {}
-    earlier = earlier_values(graph, inputs)
+    earlier = {output: inputs[i] for output, i in enumerate(graph.donated) if inputs[i] is not None}
     if earlier.keys().isdisjoint(output for output, _ in graph.spoilage.spread(errors, {})):
         return {}
     return {output: jnp.copy(x) if isinstance(x, jax.Array) else x for output, x in earlier.items()}

@@ -21,7 +21,7 @@ from torch_xlaplugin._export.functions import Function
 from torch_xlaplugin._export.sizes import Sizes, is_open, refuse_conditions
 from torch_xlaplugin._lowering import checks
 from torch_xlaplugin._lowering.arrays import to_host
-from torch_xlaplugin._lowering.native import portable
+from torch_xlaplugin._lowering.selection import portable
 from torch_xlaplugin._lowering.specs import JAX_DTYPES, cast
 from torch_xlaplugin_loader import _bytecode
 from torch_xlaplugin_loader._program import SEED, Check, Program, Range, Spec

@@ -23,7 +23,7 @@ def _where(path: Sequence[Any]) -> str:
 def _on_device(path: Sequence[Any], tensor: torch.Tensor) -> torch.Tensor:
     if tensor.device.type == "xla":
         return tensor
-    if tensor.device.type == "cpu" and not tensor.ndim:
+    if tensor.is_cpu and not tensor.ndim:
         return tensor.to("xla")
     raise RuntimeError(
         f"call_jax takes xla tensors, but {_where(path)} is on {tensor.device}. "

@@ -8,12 +8,11 @@ Barriers are gone by that time, but a division is never copied, and one by 1 cha
 import re
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from torch_xlaplugin._lowering import native
 from torch_xlaplugin._lowering.nodes import Node
+from torch_xlaplugin._lowering.selection import replaceable
 
 _MAX_LENGTH = 4
 
@@ -21,10 +20,10 @@ _MAX_LENGTH = 4
 _LINKS = re.compile(r"aten::((add|sub|mul|addcmul|lerp)_?|_thnn_fused_.*)")
 
 
-@jax.jit
+@replaceable
 def stored(x: Array) -> Array:
-    """`x`, computed once. The division stays because of `arithmetic_guards.RULES`."""
-    return native.by_platform([x], lambda x: [x], cpu=lambda x: [lax.div(x, jnp.ones_like(x))])[0]
+    """`x`, computed once."""
+    return x
 
 
 def ends(nodes: Sequence[Node], starts: re.Pattern[str]) -> set[int]:

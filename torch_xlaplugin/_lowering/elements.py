@@ -1,6 +1,6 @@
 """Views that take a vector apart, such as those of an optimizer's step counts.
 
-On the CPU each offset would make a kernel of its own to compile. One `native.split` serves all.
+On the CPU each offset would make a kernel of its own to compile. One `packing.split` serves all.
 """
 
 import collections

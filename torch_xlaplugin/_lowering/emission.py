@@ -15,14 +15,16 @@ from torch_xlaplugin._lowering import (
     elements,
     loops,
     manual,
-    native,
+    packing,
     partial_writes,
     recomputation,
 )
-from torch_xlaplugin._lowering.arithmetic_guards import settled
+from torch_xlaplugin._lowering.barrier import barrier
 from torch_xlaplugin._lowering.call import Call, Scalars
 from torch_xlaplugin._lowering.collectives import COLLECTIVE
 from torch_xlaplugin._lowering.nodes import Node
+from torch_xlaplugin._lowering.ops._common import MAX_SMALL_SUM
+from torch_xlaplugin._lowering.rounding import settled
 from torch_xlaplugin._lowering.spoilage import Spoilage
 from torch_xlaplugin._lowering.storage import Restore
 
@@ -31,13 +33,14 @@ _GIVE_PRODUCTS = re.compile(r"aten::(b?mm|convolution(_backward)?|_scaled_dot_pr
 _TAKE_FACTORS = re.compile(rf"{_GIVE_PRODUCTS.pattern}|aten::(addmm|baddbmm)")
 
 _choose = jax.jit(jax.lax.select)
+_stored = jax.jit(chains.stored)
 
 
 def _is_large_sum(call: Call) -> bool:
     """Its operand is stored before it is summed, and a guard would store it a second time."""
     if call.name != "aten::sum" or not (call.operands and call.results):
         return False
-    return call.operands[0].size > max(native.MAX_SMALL_SUM, 32 * call.results[0].size)
+    return call.operands[0].size > max(MAX_SMALL_SUM, 32 * call.results[0].size)
 
 
 class Walk(NamedTuple):
@@ -87,8 +90,7 @@ class Walk(NamedTuple):
 
         @functools.cache
         def elements_of(value: int) -> list[Array]:
-            vector = settle(value) if value in unsettled else array(value)
-            return native.split(vector, [()] * len(vector))
+            return packing.elements(settle(value) if value in unsettled else array(value))
 
         def among_first(after: int, latest: list[Array]) -> Array:
             last = self.spoilage.checking[after - 1]
@@ -106,7 +108,7 @@ class Walk(NamedTuple):
                 continue
             call, operands = node.call, list(map(array, node.operands))
             if group := barriers.get(node.number):
-                passed = dict(zip(group, native.barrier(list(map(array, group))), strict=True))
+                passed = dict(zip(group, barrier(*map(array, group)), strict=True))
                 operands = [passed.get(v, x) for v, x in zip(node.operands, operands, strict=True)]
                 values[group[-1]] = passed[group[-1]]  # A barrier does not wait for what is unused.
             if isinstance(call, Restore):
@@ -140,6 +142,6 @@ class Walk(NamedTuple):
             if computes and self.guarded:
                 unsettled |= set(node.results)
             pairs = zip(node.results, results, strict=True)
-            values |= {v: chains.stored(x) if v in to_store else x for v, x in pairs}
+            values |= {v: _stored(x) if v in to_store else x for v, x in pairs}
             failures += failed
         return list(map(array, outputs)), failures

@@ -78,6 +78,7 @@ class Graph:
         """The first `end` nodes, with some of their values as outputs. It overwrites nothing."""
         part = copy.copy(self)
         part.nodes, part.outputs, part.donated = self.nodes[:end], list(outputs), []
+        part.collectives = [node for node in self.collectives if node.number < end]
         part.spoilage = Spoilage(part.nodes, part.outputs)
         return part
 

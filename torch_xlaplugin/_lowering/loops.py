@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from torch_xlaplugin._lowering import native
+from torch_xlaplugin._lowering import packing
 from torch_xlaplugin._lowering.call import Call, Scalars
 from torch_xlaplugin._lowering.nodes import Node
 
@@ -195,7 +195,7 @@ def _differing_scalars(loop: Loop, scalars: Scalars) -> dict[int, Any]:
     ):
         numbers = [scalars[index] for index in column]
         if not all(isinstance(number, np.generic) for number in numbers):
-            differing[column[-1]] = native.join(list(map(jnp.asarray, numbers)))
+            differing[column[-1]] = packing.join(*map(jnp.asarray, numbers))
         elif len({number.tobytes() for number in numbers}) > 1:
             differing[column[-1]] = np.array(numbers)
     return differing
@@ -251,6 +251,7 @@ def emit(
     made |= {value: queue[-1] for value, queue in zip(handed_on, queues, strict=True)}
     for column, table in zip(loop.tabled, kept, strict=True):
         is_taken_apart = 2 * len(singly.intersection(column)) > count
-        rows = native.split(table, [table.shape[1:]] * count) if is_taken_apart else [None] * count
+        shapes = [table.shape[1:]] * count
+        rows = packing.split(table, shapes=shapes) if is_taken_apart else [None] * count
         made |= {value: Row(table, t, rows[t]) for t, value in enumerate(column)}
     return made, [array_of(Row(table, t)) for t in range(count) for table in flags]

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
-from torch_xlaplugin._lowering import checks, native, storage
+from torch_xlaplugin._lowering import checks, storage
 from torch_xlaplugin._lowering.call import INT, Call, Scalars
 from torch_xlaplugin._lowering.nodes import Node
 from torch_xlaplugin._lowering.ops import indexing, subscripts
+from torch_xlaplugin._lowering.selection import replaceable
 
 _BY_INDEX = "aten::index_copy_", "aten::index_put_", "aten::_index_put_impl_"
 _MIN_ELEMENTS = 1 << 12
@@ -81,6 +82,12 @@ def _part_of(whole: Array, node: Node, operands: Sequence[Array], scalars: Scala
     return part.reshape(operands[-1].shape)
 
 
+@replaceable
+def put(written: Array, x: Array, places: Array, values: Array, stopped: Array) -> Array:
+    """`written`, which is `x` with `values` at these flat `places`, or as it was if `stopped`."""
+    return written
+
+
 def emit(
     node: Node,
     operands: Sequence[Array],
@@ -95,4 +102,4 @@ def emit(
         chosen = lax.select(stopped, _part_of(whole, node, operands, scalars), values)
         (written,), _ = node.call.emit([whole, *where, chosen], scalars)
     places = _part_of(lax.iota(INT, whole.size).reshape(whole.shape), node, operands, scalars)
-    return [native.put(written, whole, places, values, stopped)], failed
+    return [put(written, whole, places, values, stopped)], failed

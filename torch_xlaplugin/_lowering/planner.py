@@ -10,7 +10,6 @@ from torch._ops import OpOverload
 
 from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._lowering import (
-    aten_calls,
     builder,
     decompositions,
     handwritten,
@@ -19,6 +18,7 @@ from torch_xlaplugin._lowering import (
 )
 from torch_xlaplugin._lowering import ops as _families  # noqa: F401 (registers the lowerings)
 from torch_xlaplugin._lowering.call import Call
+from torch_xlaplugin._lowering.platforms.cpu import aten_calls
 from torch_xlaplugin._lowering.registry import LOWERINGS, REWRITES, Scalar, has_kernel
 from torch_xlaplugin._lowering.specs import (
     Argument,

@@ -13,7 +13,7 @@ import torch
 from jax import Array, ShapeDtypeStruct, lax
 
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._lowering import checks, native
+from torch_xlaplugin._lowering import checks, packing
 from torch_xlaplugin._lowering.call import Call
 from torch_xlaplugin._lowering.kernels import Kernel
 from torch_xlaplugin._lowering.nodes import Node
@@ -229,7 +229,7 @@ class _Stack(torch.autograd.Function):
         whole = ShapeDtypeStruct((len(rows), *spec.shape), spec.dtype)
         return Kernel(
             repr(("stack", whole)).encode(),
-            lambda arrays: [native.join(arrays).reshape(whole.shape)],
+            lambda arrays: [packing.join(*arrays).reshape(whole.shape)],
             [whole],
         )(rows)[0]
 
@@ -240,7 +240,7 @@ class _Stack(torch.autograd.Function):
         return tuple(
             Kernel(
                 repr(("unstack", specs)).encode(),
-                lambda arrays: native.split(arrays[0], [spec.shape for spec in specs]),
+                lambda arrays: packing.split(arrays[0], shapes=[spec.shape for spec in specs]),
                 specs,
             )([grad])
         )

@@ -12,7 +12,7 @@ import torch
 from jax import Array, lax
 from torch._prims_common import is_non_overlapping_and_dense_or_false, make_contiguous_strides_for
 
-from torch_xlaplugin._lowering.arithmetic_guards import settled
+from torch_xlaplugin._lowering.rounding import settled
 
 _NAMES = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 bfloat16 float16 float32 float64 "

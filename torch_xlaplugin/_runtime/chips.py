@@ -1,4 +1,4 @@
-"""Which of its host's GPUs or TPU chips a rank takes."""
+"""Which of its host's GPUs a rank takes."""
 
 import socket
 from collections.abc import Sequence
@@ -28,20 +28,3 @@ def gpus_of(rank: int, seats: Sequence[Seat], takes_many: bool) -> list[int] | N
     # A scheduler that shows each rank only its own GPUs still numbers the ranks across the host.
     listed = [name for name in seats[rank].visible.split(",") if name.strip()]
     return [position % len(listed) if listed else position]
-
-
-def tpu_variables(grid: Sequence[int], ports: Sequence[int]) -> list[dict[str, str]]:
-    """For each rank, what gives it one chip of a host whose chips form `grid`."""
-    shared = {
-        "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1",
-        "TPU_PROCESS_BOUNDS": ",".join(map(str, grid)),
-        "TPU_PROCESS_ADDRESSES": ",".join(f"localhost:{port}" for port in ports),
-        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-    }
-    visible = settings.text("TPU_VISIBLE_CHIPS")
-    names = visible.replace(" ", "").split(",") if visible else map(str, range(len(ports)))
-    own = "CLOUD_TPU_TASK_ID", "TPU_VISIBLE_CHIPS", "TPU_PROCESS_PORT"
-    return [
-        shared | dict(zip(own, (str(rank), name, str(port)), strict=True))
-        for rank, (name, port) in enumerate(zip(names, ports, strict=False))
-    ]

@@ -6,35 +6,35 @@ from typing import Any
 
 import jax
 import jax.extend.backend
-from jax._src import lib as jax_libraries
 
 from torch_xlaplugin._base import settings
-from torch_xlaplugin._runtime import peers, startup, world
-
-_EXTRAS = {
-    "CPU": "",
-    "CUDA": "Install the `cuda13` or `cuda12` extra, as in `pip install '.[cuda13]'`.",
-    "TPU": "Install the `tpu` extra, as in `pip install '.[tpu]'`.",
-}
+from torch_xlaplugin._base.extension import _C
+from torch_xlaplugin._runtime import peers, platforms, startup, world
+from torch_xlaplugin._runtime.platforms import Platform
 
 # Each is a thread or a whole process.
 MAX_CPU_DEVICES = 256
 
-# In a dry run, the platform that programs are made for. The CPU stands in for its devices.
-rehearsed: str | None = None
+# A dry run sets this, in the place of XLA_EMULATE.
+emulated: Platform | None = None
 
+_platform: Platform = platforms.CPU  # Until the runtime has started.
 _owner: int | None = None
 _wants_all = False
 _left_gpus_closed = False
 _rank_devices: list[Any] = []
 
 
-def requested() -> str | None:
+def _emulated() -> Platform | None:
+    return emulated or platforms.emulated()
+
+
+def requested() -> Platform | None:
+    """The hardware that the environment asks for. An emulation always takes the CPU."""
     given = settings.text("PJRT_DEVICE")
-    name = "CUDA" if given.upper() == "GPU" else given.upper()
-    if name and name not in _EXTRAS:
+    if not (named := platforms.named(given)) and given:
         raise ValueError(f"PJRT_DEVICE={given!r} is not a platform: use CPU, CUDA or TPU.")
-    return "CPU" if rehearsed else name or None
+    return platforms.CPU if _emulated() else named
 
 
 def cpu_devices() -> int | None:
@@ -44,22 +44,22 @@ def cpu_devices() -> int | None:
     return count
 
 
-def _first_device(name: str | None) -> Any:
+def _first_device(wanted: Platform | None) -> Any:
     try:
-        return jax.local_devices(backend=name and name.lower())[0]
+        return jax.local_devices(backend=wanted.backend if wanted else None)[0]
     except RuntimeError as error:
-        if name is None:
+        if wanted is None:
             raise
         raise RuntimeError(
-            f"PJRT_DEVICE asks for {name}, but JAX has no such device here. {_EXTRAS[name]} "
-            f"JAX says: {error}"
+            f"PJRT_DEVICE asks for {wanted}, but JAX has no such device here. "
+            f"{wanted.install_advice} JAX says: {error}"
         ) from None
 
 
 @functools.cache
 def _device() -> Any:
-    global _owner, _left_gpus_closed, _rank_devices
-    name, count = requested(), cpu_devices()
+    global _owner, _platform, _left_gpus_closed, _rank_devices
+    wanted, count = requested(), cpu_devices()
     if count and count != jax.config.values["jax_num_cpu_devices"]:
         try:
             jax.config.update("jax_num_cpu_devices", count)
@@ -71,9 +71,12 @@ def _device() -> Any:
     has_its_share = peers.join(_wants_all)
     # Each GPU that is opened costs hundreds of megabytes of its memory, and may be another job's.
     one_gpu = not _wants_all and jax.config.values[startup.VISIBLE_GPUS] == "all"
-    with startup.configured(name, one_gpu):
-        found = _first_device(name)
-    _left_gpus_closed = found.platform == "gpu" and not _wants_all and (one_gpu or has_its_share)
+    with startup.configured(wanted, one_gpu):
+        found = _first_device(wanted)
+    _platform = _emulated() or platforms.of(found)
+    _platform.start(found)
+    _C.set_locks_pages(_platform.locks_pages)
+    _left_gpus_closed = not _wants_all and (one_gpu or has_its_share)
     # TPUs are numbered by where they lie, whichever ranks have them.
     by_id = {str(each.id).encode(): each for each in found.client.devices()}
     _rank_devices = [by_id[i] for i in peers.exchange(str(found.id).encode(), peers.everyone())]
@@ -84,10 +87,8 @@ def _device() -> Any:
 def device_count() -> int:
     """How many devices SPMD has, or would have. That includes GPUs that have not been opened."""
     opened = len(devices())
-    if not _left_gpus_closed:
-        return opened
-    assert jax_libraries.cuda_versions is not None
-    return max(opened, world.current().size * jax_libraries.cuda_versions.cuda_device_count())
+    visible = _platform.hardware.visible_devices() if _left_gpus_closed else None
+    return max(opened, world.current().size * (visible or 0))
 
 
 def open_all() -> None:
@@ -138,15 +139,20 @@ def rank_devices() -> list[Any]:
 
 
 def name_of(device: Any) -> str:
-    return f"{platform()}:{devices().index(device)}"
+    return f"{platform().name}:{devices().index(device)}"
 
 
-def platform_of(device: Any) -> str:
-    name = device.platform.upper()
-    return "CUDA" if name == "GPU" else name
+def platform() -> Platform:
+    """The one that programs and their users see, which may be emulated."""
+    device()
+    return _platform
 
 
-def platform() -> str:
-    """As programs and their users should think of it."""
-    real = platform_of(device())
-    return rehearsed or real
+def platform_of(device: Any) -> Platform:
+    """Also for a device that a dry run has made from a description."""
+    found = platforms.of(device)
+    return platform() if found is platform().hardware else found
+
+
+def device_kind() -> str:
+    return platform().kind_of(device())

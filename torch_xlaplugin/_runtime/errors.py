@@ -3,9 +3,13 @@
 import torch
 
 
+def is_shortage(error: Exception) -> bool:
+    text = str(error)
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "Out of memory" in text
+
+
 def translated(error: Exception) -> Exception:
     """Has no traceback, whose frames would keep a whole step's buffers alive."""
-    text = str(error)
-    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "Out of memory" in text:
-        return torch.OutOfMemoryError(f"The xla device is out of memory. {text}")
-    return RuntimeError(f"XLA could not compile or run the step: {type(error).__name__}: {text}")
+    if is_shortage(error):
+        return torch.OutOfMemoryError(f"The xla device is out of memory. {error}")
+    return RuntimeError(f"XLA could not compile or run the step: {type(error).__name__}: {error}")

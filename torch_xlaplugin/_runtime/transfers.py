@@ -8,6 +8,7 @@ from torch_xlaplugin._base import events, statistics
 from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._runtime import client, errors, peers, placements
 
+_LARGE_BYTES = 1 << 20
 _UPLOAD = "TransferToDeviceTime", "OutboundData", events.Kind.UPLOAD
 _DOWNLOAD = "TransferFromDeviceTime", "InboundData", events.Kind.DOWNLOAD
 
@@ -19,6 +20,13 @@ def _account(time: str, volume: str, kind: events.Kind, start: int, array: np.nd
         events.emit(kind, start)
 
 
+def _require_room(count: int) -> None:
+    """Not every allocator holds itself to the limit that the user has set."""
+    free = client.platform().shortage(client.device(), count) if count >= _LARGE_BYTES else None
+    if free is not None:
+        raise MemoryError(f"An upload needs {count:,} bytes, and {free:,} are free.")
+
+
 def upload(snapshot: np.ndarray, placement: int = 0, counts: bool = True) -> jax.Array:
     start = events.now()
     mark = placements.TABLE[placement]
@@ -28,12 +36,30 @@ def upload(snapshot: np.ndarray, placement: int = 0, counts: bool = True) -> jax
             if placements.is_sharded():
                 buffer = placements.put(snapshot, spec)
             else:
-                buffer = jax.device_put(snapshot, client.device())
-    except jax.errors.JaxRuntimeError as error:
+                _require_room(snapshot.nbytes)
+                buffer = client.platform().to_device(snapshot, client.device())
+    except (jax.errors.JaxRuntimeError, MemoryError) as error:
         raise errors.translated(error) from error
     if counts:
         _account(*_UPLOAD, start, snapshot)
     return buffer
+
+
+def lock_pages(address: int, size: int) -> bool:
+    """If it fails, as it does past the system's limit, XLA stages the transfers as usual."""
+    try:
+        client.platform().lock_pages(client.device(), address, size)
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def unlock_pages(address: int) -> bool:
+    try:
+        client.platform().unlock_pages(client.device(), address)
+    except jax.errors.JaxRuntimeError:  # They were locked for a client that SPMD has replaced.
+        return False
+    return True
 
 
 def send(snapshot: np.ndarray) -> np.ndarray:
@@ -59,7 +85,7 @@ def fetch(buffer: jax.Array | np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         buffer.is_fully_addressable or buffer.is_fully_replicated
     ):
         buffer = _gathered(buffer)
-    array = np.asarray(buffer, order="C")
+    array = client.platform().to_host(buffer)
     if array.shape != shape:
         array = array[tuple(map(slice, shape))].copy()  # Without the padding of uneven shards.
     _account(*_DOWNLOAD, start, array)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-follows_cuda = False  # Set when the device starts on that platform.
+alias: str | None = None  # The platform's `autocast_alias`, once the device has started.
 _thread = threading.local()
 
 
@@ -33,12 +33,12 @@ def initialize(
         set_default_dtype()
     self._is_wanted = enabled
     # XLA needs no CUDA in torch, and a build without it would warn, or refuse bfloat16.
-    is_ours_alone = follows_cuda and device_type == "cuda" and not torch.cuda.is_available()
+    is_ours_alone = device_type == alias and not getattr(torch, device_type).is_available()
     theirs(self, device_type, dtype, enabled and not is_ours_alone, cache_enabled)
 
 
 def enter(theirs: Callable[..., Any], self: Any) -> Any:
-    if follows_cuda and self.device == "cuda":
+    if self.device == alias:
         # A decorator may be older than this package.
         enabled = getattr(self, "_is_wanted", self._enabled)
         self._twin = torch.autocast("xla", self.fast_dtype, enabled, self._cache_enabled)

@@ -20,6 +20,8 @@ policy = _untraced(planner.policy)
 line_of = _untraced(call_sites.line_of)
 owner_of = _untraced(call_sites.owner_of)
 upload = _untraced(transfers.upload)
+lock_pages = _untraced(transfers.lock_pages)
+unlock_pages = _untraced(transfers.unlock_pages)
 
 # The executor keeps Dynamo out by itself, since programs also call it directly.
 cut_full_trace = executor.cut_full_trace

@@ -45,16 +45,15 @@ def checked_index(device: _Device) -> int:
 
 
 @functools.cache
-def _choose_execution() -> None:
+def _start() -> None:
     execution.settle()
+    _C.fuse_attention_dropout(not client.platform().is_host)
+    autocast.alias = client.platform().autocast_alias
 
 
 def _lazy_init() -> None:
-    _choose_execution()
-    if client.platform() != "CPU":
-        _C.fuse_attention_dropout(True)
-    if client.platform() == "CUDA":
-        autocast.follows_cuda = True
+    client.device()
+    _start()
 
 
 def _is_in_bad_fork() -> bool:
@@ -83,7 +82,7 @@ def set_device(device: _Device) -> None:
 
 def get_device_name(device: _Device = None) -> str:
     checked_index(device)
-    return client.device().device_kind
+    return client.device_kind()
 
 
 class device(contextlib.nullcontext[None]):  # noqa: N801 (torch's name)

@@ -16,15 +16,16 @@ from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._executor import executor
 from torch_xlaplugin._lowering.specs import JAX_DTYPES, TORCH_DTYPES
 from torch_xlaplugin._runtime import client, placements, transfers
+from torch_xlaplugin._runtime.platforms.base import HOST_MEMORY
 
-_HOST = (DLDeviceType.kDLCPU, 0)
+
+def _own_memory() -> tuple[DLDeviceType, int] | None:
+    return client.platform().dlpack_device(client.device())
 
 
 def _device() -> tuple[DLDeviceType, int]:
-    """DLPack has no name for a TPU, whose tensors are exported from the host."""
-    if client.platform_of(client.device()) == "CUDA":
-        return DLDeviceType.kDLCUDA, client.device().local_hardware_id
-    return _HOST
+    """DLPack has no name for a TPU's memory, so those tensors are exported from the host."""
+    return _own_memory() or HOST_MEMORY
 
 
 def _device_copy(tensor: torch.Tensor) -> jax.Array:
@@ -41,7 +42,7 @@ def _device_copy(tensor: torch.Tensor) -> jax.Array:
 def _shared(tensor: torch.Tensor, dl_device: tuple[int, int] | None) -> Any:
     is_whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
     is_plain = is_whole and not (tensor.is_conj() or tensor.is_neg()) and tensor.dtype in JAX_DTYPES
-    is_here = tuple(dl_device or _device()) == _device() and client.platform() != "TPU"
+    is_here = tuple(dl_device or _device()) == _own_memory()
     if not (is_plain and is_here) or placements.is_sharded():
         raise BufferError(
             "Only a contiguous xla tensor that is all of its storage can share its memory, on its "
@@ -76,7 +77,7 @@ def _export(
         raise BufferError("Can't export tensors that require gradient, use tensor.detach()")
     if copy is False:
         return _shared(tensor, dl_device).__dlpack__(max_version=max_version, dl_device=dl_device)
-    if tuple(dl_device or _device()) == _HOST:
+    if tuple(dl_device or _device()) == HOST_MEMORY:
         return tensor.cpu().resolve_conj().resolve_neg().__dlpack__(max_version=max_version)
     # The copy is finished, so the consumer's stream has nothing to wait for.
     finished: Any = _device_copy(tensor).block_until_ready()

@@ -8,6 +8,7 @@ import functools
 import inspect
 import os
 import pkgutil
+import sys
 import warnings
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
@@ -31,6 +32,7 @@ from torch_xlaplugin._torch import (
     dlpack,
     serialization,
     storages,
+    triton_kernels,
 )
 from torch_xlaplugin._torch.optimizers import (
     automatic_steps,
@@ -256,6 +258,9 @@ def apply() -> None:
     dist.Backend.register_backend("xla", group, extended_api=True, devices=["xla", "cpu"])
     dist.register_rendezvous_handler("xla", process_group.rendezvous)
 
+    # Triton would only say that it cannot reach the pointer. Dynamo has imported it if it is there.
+    if kernel := getattr(sys.modules.get("triton.runtime.jit"), "KernelInterface", None):
+        kernel.__getitem__ = _around(triton_kernels.launcher)(kernel.__getitem__)
     # transformers puts native kernels into the models that it loads. They cannot take xla tensors,
     # and `model.train()` would fail when it finds none for this device.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")

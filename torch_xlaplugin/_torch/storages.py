@@ -40,5 +40,5 @@ def reduce(storage: torch.UntypedStorage) -> Any:
     if storage.device.type != "xla" or not _is_starting_a_loader_worker():
         return reductions.reduce_storage(storage)
     # A worker cannot open its parent's TPU chip, nor take its place in a job.
-    is_free = world.current().size == 1 and client.platform() != "TPU"
+    is_free = world.current().size == 1 and not client.platform().is_exclusive
     return _rebuild, (_bytes_of(storage).cpu().numpy(), "xla" if is_free else "cpu")

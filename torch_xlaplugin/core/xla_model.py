@@ -92,13 +92,9 @@ __all__ = [
 _Device = torch.device | str | None
 
 
-def _is_platform(name: str) -> bool:
-    return name.upper().replace("GPU", "CUDA") == runtime.device_type()
-
-
 def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device:
     """The xla device. With `devkind`, an error unless the platform is that one."""
-    if devkind and not _is_platform(devkind):
+    if devkind and not _client.platform().answers_to(devkind):
         raise RuntimeError(
             f"Asked for a {devkind} device, but the platform is {runtime.device_type()}. "
             "Set PJRT_DEVICE to choose it."
@@ -127,7 +123,7 @@ def get_xla_supported_devices(
     devkind: str | None = None, max_devices: int | None = None
 ) -> list[str]:
     """The names of the xla devices. With `devkind`, none unless the platform is that one."""
-    if devkind and not _is_platform(devkind):
+    if devkind and not _client.platform().answers_to(devkind):
         return []
     return [str(device) for device in _devices.devices()][:max_devices]
 

@@ -7,6 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from torch_xlaplugin._lowering.selection import replaceable
+
+MAX_SMALL_SUM = 1 << 14
+
 
 def axis_of(x: Array, dim: int) -> int:
     """A 0-dim tensor accepts the dims 0 and -1, as if it had one."""
@@ -61,3 +65,8 @@ def highest(dtype: Any) -> np.ndarray:
 def counting_dtype(count: int) -> Any:
     """The narrower of the index dtypes, where it can count to `count`."""
     return jnp.int32 if isinstance(count, int) and count < 2**31 else jnp.int64
+
+
+@replaceable
+def summed(x: Array, *, axes: Sequence[int]) -> Array:
+    return x.sum(axes)

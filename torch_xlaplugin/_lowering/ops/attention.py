@@ -1,31 +1,15 @@
 """Scaled dot-product attention as one operator, so that no platform has to keep its scores."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import torch
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, lax
 
-from torch_xlaplugin._base import processor, threads
-from torch_xlaplugin._lowering import native
-from torch_xlaplugin._lowering.ops import _cudnn_attention
 from torch_xlaplugin._lowering.ops.random import survivors
 from torch_xlaplugin._lowering.registry import Precision, aten, infers, lowers
+from torch_xlaplugin._lowering.selection import replaceable_by_heads
 from torch_xlaplugin._lowering.specs import NotLowerable, cast, widened
-
-# With fewer scores than this, XLA's fused loops cost less than a call into ATen.
-_MIN_SCORES_FOR_ATEN = 1 << 17
-
-# Projections leave the heads inside the positions, and ATen's kernel takes any strides.
-_HEADS_INSIDE = (0, 2, 1, 3)
-
-# Past these sizes ATen's kernel is faster than ours.
-_MAX_SHORT_CAUSAL_KEYS = 1024
-_MAX_SHORT_KEY_NUMBERS = 1 << 14
-_SHORT_BLOCK = 16
-
-_OWN = torch.ops.xlaplugin
 
 
 class Attention(NamedTuple):
@@ -81,56 +65,20 @@ class Attention(NamedTuple):
         of_value = per_key(self._dropped(weights, seed), grad)
         return [cast(g, q.dtype) for g in (of_query, per_key(of_scores, q), of_value)]
 
-    def _is_short(self, q: Array, k: Array, mask: Any) -> bool:
-        """Whether csrc/kernels/short_attention.cpp takes it."""
-        (queries, features), keys = q.shape[2:], k.shape[2]
-        fits = widened(q.dtype) == jnp.float32 and features % _SHORT_BLOCK == 0 and not mask
-        if self.causal:
-            fits &= queries == keys and self.scale > 0  # ATen scales its mask as well.
-            pays = keys <= _MAX_SHORT_CAUSAL_KEYS
-        else:
-            pays = keys * features <= _MAX_SHORT_KEY_NUMBERS
-        return fits and pays and queries >= _SHORT_BLOCK and processor.stops_at_avx2()
 
-    def _call_aten(self, op: Any, operands: list[Array], results: list[Any], mask: Any) -> Any:
-        """Threads share out the batch, or the heads if there are more of those."""
-        key = operands[2]
-        split = 0 if key.shape[0] >= min(threads.count(), key.shape[1]) else 1
-        # Grouped queries would be cut at other places than their keys.
-        slices = key.shape[split] if split == 0 or operands[0].shape[1] == key.shape[1] else 1
+def _heads(*operands: Array, how: Attention) -> tuple[int, ...] | None:
+    """The third operand is a key or a value. Dropout's mask is drawn for the whole."""
+    return None if how.dropout else operands[2].shape[:2]
 
-        def stored(make: Any, x: Any) -> native.Stored:
-            return make(x, split, _HEADS_INSIDE if len(x.shape) == 4 else None)
 
-        additive = None
-        if mask:
-            full = _as_rank_4(cast(mask[0], widened(key.dtype)))
-            additive = native.Stored(full, split if full.shape[split] > 1 else None)
-        arguments = [stored(native.operand, x) for x in operands]
-        wanted = {i: stored(native.result, like) for i, like in enumerate(results)}
-        return native.call_aten(
-            op, [*arguments, 0.0, self.causal, additive, self.scale], wanted, slices
-        )
+@replaceable_by_heads(_heads)
+def attend(*operands: Array, how: Attention) -> list[Array]:
+    return how.forward(*operands)
 
-    def aten_forward(self, q: Array, k: Array, v: Array, seed: Array, *mask: Array) -> list[Array]:
-        op = aten._scaled_dot_product_flash_attention_for_cpu.default
-        if self._is_short(q, k, mask):
-            op = _OWN.short_attention.default
-        y, log_total = self._call_aten(
-            op, [q, k, v], [q, ShapeDtypeStruct(q.shape[:3], q.dtype)], mask
-        )
-        return [cast(y, q.dtype), log_total]
 
-    def aten_backward(
-        self, grad: Array, q: Array, k: Array, v: Array, y: Array, log_total: Array, *rest: Array
-    ) -> list[Array]:
-        op = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-        if self._is_short(q, k, rest[1:]):
-            op = _OWN.short_attention_backward.default
-        elif widened(q.dtype) == jnp.float32:
-            op = _OWN.skipping_attention_backward.default
-        gradients = self._call_aten(op, [grad, q, k, v, y, log_total], [q, k, v], rest[1:])
-        return [cast(gradient, q.dtype) for gradient in gradients]
+@replaceable_by_heads(_heads)
+def attend_backward(*operands: Array, how: Attention) -> list[Array]:
+    return how.backward(*operands)
 
 
 def _repeated(x: Array, q: Array) -> Array:
@@ -138,24 +86,8 @@ def _repeated(x: Array, q: Array) -> Array:
     return x if x.shape[1] == q.shape[1] else jnp.repeat(x, q.shape[1] // x.shape[1], 1)
 
 
-def _as_rank_4(mask: Array) -> Array:
-    return mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
-
-
-def _attend(
-    direction: str, operands: list[Array], q: Array, k: Array, mask: Array | None, how: Attention
-) -> list[Array]:
-    scores = math.prod(q.shape[:3]) * k.shape[2] if q.dtype.itemsize > 1 else 0
-    for_aten = scores >= _MIN_SCORES_FOR_ATEN and (mask is None or mask.shape[-1:] == k.shape[2:3])
-    fused = _cudnn_attention.Fused(how.causal, how.scale, how.dropout)
-    return native.by_platform(
-        operands if mask is None else [*operands, _as_rank_4(mask)],
-        getattr(how, direction),
-        cpu=getattr(how, f"aten_{direction}") if for_aten and not how.dropout else None,
-        cuda=getattr(fused, direction),
-        heads=None if how.dropout else k.shape[:2],  # A mask is drawn for the whole.
-        gpus=_cudnn_attention.gpus_for(q, k),
-    )
+def _masks(mask: Array | None) -> list[Array]:
+    return [] if mask is None else [mask.reshape((1,) * (4 - mask.ndim) + mask.shape)]
 
 
 def _settings(q: Array, dropout: float, causal: bool, scale: float | None, precision: Any) -> Any:
@@ -189,7 +121,7 @@ def attention(
 ) -> list[Any]:
     how = _settings(q, dropout, causal, scale, precision)
     seed, q = _seeded(how, seed, q)
-    y, log_total = _attend("forward", [q, k, v, seed], q, k, mask, how)
+    y, log_total = attend(q, k, v, seed, *_masks(mask), how=how)
     # Backward draws the mask again from the seed. The offset that follows it has no use.
     return [y, log_total, None, None, q.shape[2], k.shape[2], seed, 0, None]
 
@@ -218,7 +150,7 @@ def attention_backward(
 ) -> list[Any]:
     how = _settings(q, dropout, causal, scale, precision)
     seed, grad, q = _seeded(how, seed, grad, q)
-    return [*_attend("backward", [grad, q, k, v, y, log_total, seed], q, k, mask, how), None]
+    return [*attend_backward(grad, q, k, v, y, log_total, seed, *_masks(mask), how=how), None]
 
 
 @infers(aten._scaled_dot_product_fused_attention_overrideable)

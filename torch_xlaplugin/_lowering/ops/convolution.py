@@ -1,6 +1,6 @@
 """Convolutions, plain and transposed, and their gradients."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +8,19 @@ import torch
 from jax import Array, lax
 from torch._prims_common import suggest_memory_format
 
-from torch_xlaplugin._lowering import native
 from torch_xlaplugin._lowering.ops._common import along, expand
-from torch_xlaplugin._lowering.ops._cpu_convolution import Window, cpu_form
 from torch_xlaplugin._lowering.registry import Precision, aten, decomposes, infers, lowers
+from torch_xlaplugin._lowering.selection import replaceable
 from torch_xlaplugin._lowering.specs import NotLowerable, cast, widened
+
+
+class Window(NamedTuple):
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    transposed: bool
+    output_padding: list[int]
+    groups: int
 
 
 def _convolve(x: Array, weight: Array, window: Window, precision: Precision) -> Array:
@@ -36,6 +44,18 @@ def _convolve(x: Array, weight: Array, window: Window, precision: Precision) -> 
     )
 
 
+@replaceable
+def convolve(x: Array, weight: Array, *, window: Window, precision: Precision) -> Array:
+    return _convolve(x, weight, window, precision)
+
+
+@replaceable
+def convolve_backward(
+    grad: Array, x: Array, weight: Array, *, window: Window, precision: Precision
+) -> list[Array]:
+    return list(jax.vjp(lambda x, w: _convolve(x, w, window, precision), x, weight)[1](grad))
+
+
 @lowers(aten.convolution)
 def convolution(
     x: Array,
@@ -51,12 +71,7 @@ def convolution(
     precision: Precision,
 ) -> Array:
     window = Window(stride, padding, dilation, transposed, output_padding, groups)
-    plan = cpu_form(x, weight, window)
-    (y,) = native.by_platform(
-        [x, weight],
-        lambda x, w: [_convolve(x, w, window, precision)],
-        cpu=plan.forward if plan else None,
-    )
+    y = convolve(x, weight, window=window, precision=precision)
     return y if bias is None else y + along(bias, 1, y.ndim)
 
 
@@ -77,12 +92,7 @@ def convolution_backward(
     precision: Precision,
 ) -> list[Array | None]:
     window = Window(stride, padding, dilation, transposed, output_padding, groups)
-    plan = cpu_form(x, weight, window)
-
-    def portable(grad: Array, x: Array, weight: Array) -> list[Array]:
-        return list(jax.vjp(lambda x, w: _convolve(x, w, window, precision), x, weight)[1](grad))
-
-    gradients = native.by_platform([grad, x, weight], portable, cpu=plan.backward if plan else None)
+    gradients = convolve_backward(grad, x, weight, window=window, precision=precision)
     gradients.append(cast(grad, widened(grad.dtype)).sum((0, *range(2, grad.ndim))))
     return [gradient if keep else None for gradient, keep in zip(gradients, wanted, strict=True)]
 

@@ -52,7 +52,9 @@ def _by_rows(x: Array, weights: Array, ends: Array, precision: Precision, flippe
         start, is_own = _window(len(x), height, *tile[1:])
         weight = lax.dynamic_index_in_dim(stored, tile[0], keepdims=False)
         part = lax.dynamic_slice_in_dim(x, start, height)
-        product = wide_product(part, weight.T if flipped else weight, precision, (False, flipped))
+        product = wide_product(
+            part, weight.T if flipped else weight, precision=precision, flipped=(False, flipped)
+        )
         merged = jnp.where(
             is_own, cast(product, y.dtype), lax.dynamic_slice_in_dim(y, start, height)
         )
@@ -71,7 +73,7 @@ def _by_sums(a: Array, b: Array, ends: Array, precision: Precision) -> Array:
             jnp.where(is_own, lax.dynamic_slice_in_dim(x, start, height), 0) for x in (a, b)
         )
         total = lax.dynamic_index_in_dim(y, tile[0]) + wide_product(
-            left.T, right, precision, (True, False)
+            left.T, right, precision=precision, flipped=(True, False)
         )
         return lax.dynamic_update_index_in_dim(y, total, tile[0], 0), None
 
@@ -97,7 +99,7 @@ def grouped_product(
     if not a.size or not b.size:
         return 0
     if ends is None:
-        return wide_product(a, b, precision, (flipped["a"], flipped["b"]))
+        return wide_product(a, b, precision=precision, flipped=(flipped["a"], flipped["b"]))
     if a.ndim == b.ndim:
         return _by_sums(a.T, b, ends, precision)
     if b.ndim == 3:

@@ -7,14 +7,11 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
-from torch_xlaplugin._lowering import native
-from torch_xlaplugin._lowering.ops._common import along, moments
+from torch_xlaplugin._lowering.ops._common import along, moments, summed
 from torch_xlaplugin._lowering.registry import INFERENCES, Scalar, aten, decomposes, infers, lowers
+from torch_xlaplugin._lowering.selection import replaceable
 
 Maybe = Array | None
-
-# XLA:CPU stores the operand of a sum before it sums; ATen needs one pass.
-_MIN_ELEMENTS_FOR_ATEN = 1 << 15
 
 
 def _affine(x: Array, weight: Maybe, bias: Maybe) -> Array:
@@ -42,6 +39,16 @@ def layer_norm(x: Array, shape: list[int], weight: Maybe, bias: Maybe, eps: floa
     return _affine((x - mean) * scale, weight, bias), mean, scale
 
 
+@replaceable
+def layer_norm_gradients(
+    grad: Array, x: Array, mean: Array, scale: Array, weight: Array
+) -> list[Array]:
+    dims, first = tuple(range(x.ndim)), x.ndim - weight.ndim
+    normal = (x - mean) * scale
+    of_input = _input_gradient(grad * weight, normal, scale, dims[first:])
+    return [of_input, *(summed(each, axes=dims[:first]) for each in (grad * normal, grad))]
+
+
 @lowers(aten.native_layer_norm_backward, promote="widen")
 def layer_norm_backward(
     grad: Array,
@@ -53,29 +60,8 @@ def layer_norm_backward(
     bias: Maybe,
     wanted: list[bool],
 ) -> list[Maybe]:
-    outer, inner = tuple(range(x.ndim - len(shape))), tuple(range(x.ndim - len(shape), x.ndim))
     weight = jnp.ones(shape, x.dtype) if weight is None else weight
-
-    def portable(grad: Array, x: Array, mean: Array, scale: Array, weight: Array) -> list[Array]:
-        normal = (x - mean) * scale
-        of_input = _input_gradient(grad * weight, normal, scale, inner)
-        return [of_input, native.total(grad * normal, outer), native.total(grad, outer)]
-
-    def by_aten(grad: Array, x: Array, mean: Array, scale: Array, weight: Array) -> list[Array]:
-        rows = [native.operand(v.reshape(mean.size, -1), 0) for v in (grad, x, mean, scale)]
-        flat = native.operand(weight.ravel())
-        shared = native.result(flat.array)
-        of_input, *sums = native.call_aten(
-            aten.native_layer_norm_backward.default,
-            [*rows[:2], [weight.size], *rows[2:], flat, flat, [True] * 3],
-            {0: native.result(rows[1].array, 0), 1: shared, 2: shared},
-            min(mean.size, x.size // native.MIN_ELEMENTS_FOR_A_THREAD),
-        )
-        return [of_input.reshape(x.shape), *(each.reshape(shape) for each in sums)]
-
-    operands = [grad, x, mean, scale, weight]
-    suits = x.size >= _MIN_ELEMENTS_FOR_ATEN and len({v.dtype for v in operands}) == 1
-    return _only(wanted, *native.by_platform(operands, portable, cpu=by_aten if suits else None))
+    return _only(wanted, *layer_norm_gradients(grad, x, mean, scale, weight))
 
 
 @lowers(
@@ -129,7 +115,7 @@ def batch_norm_backward(
 ) -> list[Maybe]:
     if not training:
         mean, scale = running_mean, lax.rsqrt(running_var + eps)
-    of_weight, of_bias = _channel_sums(grad, x, mean, scale)
+    of_weight, of_bias = channel_sums(grad, x, mean, scale)
     weight, mean, scale, dot, total = _per_channel(x, weight, mean, scale, of_weight, of_bias)
     if training:
         count = x.size // x.shape[1]
@@ -137,25 +123,11 @@ def batch_norm_backward(
     return _only(wanted, grad * _affine(scale, weight, None), of_weight, of_bias)
 
 
-def _channel_sums(grad: Array, x: Array, mean: Array, scale: Array) -> list[Array]:
+@replaceable
+def channel_sums(grad: Array, x: Array, mean: Array, scale: Array) -> list[Array]:
     """For each channel, the sums of `grad` times the normalised `x`, and of `grad`."""
-
-    def portable(grad: Array, x: Array, mean: Array, scale: Array) -> list[Array]:
-        axes = 0, *range(2, x.ndim)
-        return [(grad * (x - along(mean, 1, x.ndim))).sum(axes) * scale, grad.sum(axes)]
-
-    def by_aten(grad: Array, x: Array, mean: Array, scale: Array) -> list[Array]:
-        tensors = native.operand(grad, 0), native.operand(x, 0), None, None, None
-        saved = native.operand(mean), native.operand(scale)
-        return native.call_aten(
-            aten.native_batch_norm_backward.default,
-            [*tensors, *saved, True, 0.0, [False, True, True]],
-            {1: native.result(mean), 2: native.result(mean)},
-            len(x),
-        )
-
-    is_large = x.size >= _MIN_ELEMENTS_FOR_ATEN and math.prod(x.shape[2:]) >= 16
-    return native.by_platform([grad, x, mean, scale], portable, cpu=by_aten if is_large else None)
+    axes = 0, *range(2, x.ndim)
+    return [(grad * (x - along(mean, 1, x.ndim))).sum(axes) * scale, grad.sum(axes)]
 
 
 def _statistics_dtype(x: torch.Tensor, *parameters: torch.Tensor | None) -> torch.dtype:

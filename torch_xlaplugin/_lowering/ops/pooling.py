@@ -11,17 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from torch_xlaplugin._lowering import native
 from torch_xlaplugin._lowering.ops._common import expand, is_inexact, lowest
 from torch_xlaplugin._lowering.registry import aten, lowers
+from torch_xlaplugin._lowering.selection import replaceable
 
 Ints = list[int]
 
 # Up to this many, the taps of a window are separate slices that fuse into one elementwise loop.
 _MAX_UNROLLED_TAPS = 32
-
-# XLA:CPU neither vectorises a scatter nor spreads it over threads.
-_MIN_ELEMENTS_FOR_ATEN = 1 << 13
 
 
 class Windows:
@@ -125,27 +122,21 @@ def _register_max_pool(rank: int, forward: Any, backward: Any) -> None:
         ceil: bool,
         where: Array,
     ) -> Array:
-        windows = Windows(rank, x.shape, grad.shape, size, stride, padding, gap)
+        window = size, stride, padding, gap
+        return max_pool_gradient(grad, x, where, rank=rank, window=window, ceil=ceil)
 
-        def portable(grad: Array, x: Array, where: Array) -> list[Array]:
-            if windows.size == windows.stride and set(windows.gap) == {1}:
-                return [_spread_over_tiles(windows, grad, where.astype(jnp.int32))]
-            planes = math.prod(x.shape[:-rank])
-            flat = jnp.zeros((planes, math.prod(windows.extent)), grad.dtype)
-            places = jnp.arange(planes)[:, None], where.reshape(planes, -1)
-            return [flat.at[places].add(grad.reshape(planes, -1), mode="drop").reshape(x.shape)]
 
-        def by_aten(grad: Array, x: Array, where: Array) -> list[Array]:
-            # ATen trusts the positions, and after a failed step they may be anything.
-            where = jnp.clip(where, 0, math.prod(windows.extent) - 1)
-            tensors = [native.operand(tensor, 0) for tensor in (grad, x, where)]
-            arguments = [*tensors[:2], size, stride, padding, gap, ceil, tensors[2]]
-            return native.call_aten(
-                backward.grad_input, arguments, {0: native.result(x, 0)}, len(x)
-            )
-
-        is_large = x.size >= _MIN_ELEMENTS_FOR_ATEN
-        return native.by_platform([grad, x, where], portable, cpu=by_aten if is_large else None)[0]
+@replaceable
+def max_pool_gradient(
+    grad: Array, x: Array, where: Array, *, rank: int, window: tuple[Ints, ...], ceil: bool
+) -> Array:
+    windows = Windows(rank, x.shape, grad.shape, *window)
+    if windows.size == windows.stride and set(windows.gap) == {1}:
+        return _spread_over_tiles(windows, grad, where.astype(jnp.int32))
+    planes = math.prod(x.shape[:-rank])
+    flat = jnp.zeros((planes, math.prod(windows.extent)), grad.dtype)
+    places = jnp.arange(planes)[:, None], where.reshape(planes, -1)
+    return flat.at[places].add(grad.reshape(planes, -1), mode="drop").reshape(x.shape)
 
 
 def _spread_over_tiles(windows: Windows, grad: Array, where: Array) -> Array:

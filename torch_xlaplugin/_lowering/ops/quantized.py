@@ -4,16 +4,12 @@ from typing import Any
 
 import jax.numpy as jnp
 import torch
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, lax
 
-from torch_xlaplugin._lowering import native
 from torch_xlaplugin._lowering.ops.products import wide_product
 from torch_xlaplugin._lowering.registry import Precision, aten, infers, lowers, rewrites
+from torch_xlaplugin._lowering.selection import replaceable
 from torch_xlaplugin._lowering.specs import NotLowerable, cast
-
-# With so few rows, the time goes to fetching the weight, which ATen's kernel does not widen first.
-_MAX_ROWS_FOR_ATEN = 8
-_COLUMNS_FOR_A_THREAD = 256
 
 # CUDA's packing, which checkpoints hold, has 8 columns of 32 numbers in a block of 32 words.
 # Numbers lie as (column tile, column, outer tile, inner tile, eighth, pair, half of a byte),
@@ -22,25 +18,19 @@ _TO_WORDS = 0, 2, 1, 5, 3, 6, 4
 _FROM_WORDS = 0, 2, 1, 4, 6, 3, 5
 
 
+def _times_transposed(x: Array, weight: Array, precision: Precision) -> Array:
+    return wide_product(x, weight.T, precision=precision, flipped=(False, True))
+
+
+@replaceable
+def scaled_int8_product(x: Array, weight: Array, scales: Array, *, precision: Precision) -> Array:
+    product = _times_transposed(x, cast(weight, x.dtype), precision)
+    return cast(product * cast(scales, product.dtype), x.dtype)
+
+
 @lowers(aten._weight_int8pack_mm)
 def int8_product(x: Array, weight: Array, scales: Array, *, precision: Precision) -> Array:
-    def portable(x: Array, weight: Array, scales: Array) -> list[Array]:
-        product = wide_product(x, cast(weight, x.dtype).T, precision, (False, True))
-        return [cast(product * cast(scales, product.dtype), x.dtype)]
-
-    def by_aten(x: Array, weight: Array, scales: Array) -> list[Array]:
-        operands = [native.operand(x), native.Stored(weight, 0), native.operand(scales, 0)]
-        results = {0: native.result(ShapeDtypeStruct((len(x), len(weight)), x.dtype), 1)}
-        slices = len(weight) // _COLUMNS_FOR_A_THREAD
-        return [
-            cast(
-                native.call_aten(aten._weight_int8pack_mm.default, operands, results, slices)[0],
-                x.dtype,
-            )
-        ]
-
-    suits = len(x) <= _MAX_ROWS_FOR_ATEN and x.size and x.shape[1] % 16 == 0
-    return native.by_platform([x, weight, scales], portable, cpu=by_aten if suits else None)[0]
+    return scaled_int8_product(x, weight, scales, precision=precision)
 
 
 @lowers(aten._int_mm.default)
@@ -67,7 +57,8 @@ def scaled_product(
     if not (by_rows or of_a.size == of_b.size == 1) or a.shape[1] != len(b):
         raise NotLowerable  # There is a scale for each block.
     # bfloat16 holds every float8 number.
-    y = wide_product(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), precision, (False, True))
+    a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
+    y = wide_product(a, b, precision=precision, flipped=(False, True))
     y = y * of_a.reshape(-1, 1) * of_b.reshape(1, -1)
     y = y if bias is None else y + cast(bias, y.dtype).ravel()
     return y if of_result is None else y / of_result.reshape(())
@@ -98,7 +89,7 @@ def int4_product(
     numbers = fields.reshape(tiles, outer, 8, 4, inner, 2, 4).transpose(_FROM_WORDS)
     scale, zero = cast(affine, jnp.float32).T[..., None]
     weight = (numbers.reshape(columns, -1, group).astype(jnp.float32) - 8) * scale + zero
-    return wide_product(x, cast(weight, x.dtype).reshape(columns, -1).T, precision, (False, True))
+    return _times_transposed(x, cast(weight, x.dtype).reshape(columns, -1), precision)
 
 
 @infers(aten._weight_int4pack_mm)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
-from torch_xlaplugin._lowering import native
+from torch_xlaplugin._lowering.ops._common import summed
 from torch_xlaplugin._lowering.registry import aten, infers, lowers
 
 Maybe = Array | None
@@ -38,7 +38,7 @@ def lstm_cell_backward(
         d_h * squashed * o * (1 - o),
     ]
     gates = jnp.concatenate(parts, 1)
-    return gates, d_c * f, native.total(gates, [0]) if has_bias else None
+    return gates, d_c * f, summed(gates, axes=[0]) if has_bias else None
 
 
 @lowers(aten._thnn_fused_gru_cell, promote="widen")
@@ -56,7 +56,7 @@ def gru_cell_backward(grad: Array, saved: Array, has_bias: bool) -> Any:
     d_n = grad * (1 - z) * (1 - n * n)
     d_r, d_z = d_n * hidden_n * r * (1 - r), grad * (hidden - n) * z * (1 - z)
     gates = jnp.concatenate([d_r, d_z, d_n], 1), jnp.concatenate([d_r, d_z, d_n * r], 1)
-    return *gates, grad * z, *(native.total(g, [0]) if has_bias else None for g in gates)
+    return *gates, grad * z, *(summed(g, axes=[0]) if has_bias else None for g in gates)
 
 
 @infers(aten._thnn_fused_lstm_cell)

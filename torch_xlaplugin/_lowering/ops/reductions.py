@@ -6,8 +6,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
-from torch_xlaplugin._lowering import native
-from torch_xlaplugin._lowering.ops._common import axes_of, axis_of, is_inexact, mean_for_centring
+from torch_xlaplugin._lowering.ops._common import (
+    axes_of,
+    axis_of,
+    is_inexact,
+    mean_for_centring,
+    summed,
+)
 from torch_xlaplugin._lowering.registry import aten, lowers
 from torch_xlaplugin._lowering.specs import cast, widened
 
@@ -25,7 +30,7 @@ def _count(x: Array, dim: Dims) -> int:
 
 @lowers(aten.sum)
 def total(x: Array, dim: Dims = None, keepdim: bool = False, *, out: Out) -> Array:
-    return native.total(_accumulated(x, out), axes_of(x, dim))
+    return summed(_accumulated(x, out), axes=axes_of(x, dim))
 
 
 @lowers(aten.prod)

@@ -7,31 +7,26 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from torch_xlaplugin._lowering import native
+from torch_xlaplugin._lowering import packing
+from torch_xlaplugin._lowering.barrier import barrier
 from torch_xlaplugin._lowering.ops import _small_tensors
 from torch_xlaplugin._lowering.ops.arithmetic import lerp
 from torch_xlaplugin._lowering.registry import Scalar, aten, infers, lowers
+from torch_xlaplugin._lowering.selection import replaceable
 
 Arrays = list[Array]
 Maybe = Array | None
 
 
-def _all_finite(*grads: Array) -> Arrays:
+@replaceable
+def all_finite(*grads: Array) -> Array:
     # The barrier keeps the chain of scalars from being repeated in each kernel that reads its end.
-    return native.barrier([jnp.stack([jnp.isfinite(grad).all() for grad in grads] or [True]).all()])
-
-
-def _all_finite_by_size(*grads: Array) -> Arrays:
-    """A reduction costs a GPU a kernel or two, so gradients of one size share theirs."""
-    flags: dict[int, Array] = {}
-    for grad in grads:
-        flags[grad.size] = jnp.isfinite(grad).ravel() & flags.get(grad.size, True)
-    return [lax.optimization_barrier(jnp.stack([f.all() for f in flags.values()] or [True])).all()]
+    return barrier(jnp.stack([jnp.isfinite(grad).all() for grad in grads] or [True]).all())[0]
 
 
 @lowers(aten._amp_foreach_non_finite_check_and_unscale_, promote="widen")
 def check_and_unscale(grads: Arrays, found_inf: Array, inverse_scale: Array) -> Any:
-    (finite,) = native.by_platform(grads, _all_finite, cuda=_all_finite_by_size)
+    finite = all_finite(*grads)
     return [grad * inverse_scale.reshape(()) for grad in grads], jnp.where(finite, found_inf, 1)
 
 
@@ -46,7 +41,7 @@ def update_scale(
 
 def _skipped(found_inf: Maybe) -> Maybe:
     """Behind a barrier, so that one kernel decides it for all."""
-    return None if found_inf is None else native.barrier([found_inf.reshape(()) != 0])[0]
+    return None if found_inf is None else barrier(found_inf.reshape(()) != 0)[0]
 
 
 def _unless(skipped: Maybe, old: Arrays, new: Arrays) -> Arrays:
@@ -104,7 +99,7 @@ def _register_adam(operator: Any, decoupled: bool) -> None:
         skipped = _skipped(found_inf)
         grads, written_grads = _unscaled(grads, grad_scale, skipped)
         # In float32, 1 - 0.999 ** step would lose four digits.
-        counts = native.join([step.reshape(()) for step in steps]).astype(jnp.float64)
+        counts = packing.join(*(step.reshape(()) for step in steps)).astype(jnp.float64)
         rate = lr.reshape(())
         shared = [1 - rate * weight_decay, weight_decay, 1 - beta1, beta2, 1 - beta2, eps]
         numbers = jnp.hstack([rate / (1 - beta1**counts), lax.rsqrt(1 - beta2**counts), *shared])
@@ -112,9 +107,7 @@ def _register_adam(operator: Any, decoupled: bool) -> None:
         @functools.cache
         def rounded(dtype: Any) -> Arrays:
             """One small kernel makes them. Otherwise each GPU thread might, in float64."""
-            return native.split(
-                lax.optimization_barrier(numbers.astype(dtype)), [()] * len(numbers)
-            )
+            return packing.elements(lax.optimization_barrier(numbers.astype(dtype)))
 
         columns = [params, grads, means, squares, *[peaks] * amsgrad]
         items = [

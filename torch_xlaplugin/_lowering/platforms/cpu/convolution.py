@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -11,10 +11,12 @@ import torch
 from jax import Array, ShapeDtypeStruct, lax
 
 from torch_xlaplugin._base import threads
-from torch_xlaplugin._lowering import native
 from torch_xlaplugin._lowering.ops._common import expand
-from torch_xlaplugin._lowering.ops.products import product_by_aten
+from torch_xlaplugin._lowering.ops.convolution import Window, convolve, convolve_backward
+from torch_xlaplugin._lowering.platforms.cpu import kernels
+from torch_xlaplugin._lowering.platforms.cpu.products import product_by_aten
 from torch_xlaplugin._lowering.registry import aten
+from torch_xlaplugin._lowering.selection import replaces
 from torch_xlaplugin._lowering.specs import cast, widened
 
 _OWN = torch.ops.xlaplugin
@@ -27,14 +29,7 @@ _MIN_CHANNELS = 8
 _MIN_TILES = 16
 _MAX_SMALL_PLANE = 256
 
-
-class Window(NamedTuple):
-    stride: list[int]
-    padding: list[int]
-    dilation: list[int]
-    transposed: bool
-    output_padding: list[int]
-    groups: int
+Shape = tuple[int, ...]
 
 
 def _output_shape(x: Array, weight: Array, window: Window) -> tuple[int, ...]:
@@ -61,21 +56,21 @@ class ByAten(NamedTuple):
     def forward(self, x: Array, weight: Array) -> list[Array]:
         like = ShapeDtypeStruct(_output_shape(x, weight, self.window), x.dtype)
         of_x, of_weight, of_y = (0, None, 0) if self._by_batch(x) else (None, 0, 1)
-        arguments = [native.factor(x, of_x), native.factor(weight, of_weight), None, *self.window]
-        results = {0: native.product(like, of_y)}
-        (y,) = native.call_aten(aten.convolution.default, arguments, results, like.shape[of_y])
+        arguments = [kernels.factor(x, of_x), kernels.factor(weight, of_weight), None, *self.window]
+        results = {0: kernels.product(like, of_y)}
+        (y,) = kernels.call_aten(aten.convolution.default, arguments, results, like.shape[of_y])
         return [cast(y, x.dtype)]
 
     def backward(self, grad: Array, x: Array, weight: Array) -> list[Array]:
         # One call for each, so that XLA drops a gradient that nobody wants.
         def gradient(position: int, *splits: int | None) -> Array:
             splits = (0, 0, None) if self._by_batch(x) else splits
-            operands = list(map(native.factor, (grad, x, weight), splits))
+            operands = list(map(kernels.factor, (grad, x, weight), splits))
             slices = min(o.array.shape[o.split] for o in operands if o.split is not None)
             arguments = [*operands, None, *self.window, [i == position for i in range(3)]]
-            results = {position: native.product((x, weight)[position], splits[position + 1])}
+            results = {position: kernels.product((x, weight)[position], splits[position + 1])}
             op = aten.convolution_backward.default
-            return cast(native.call_aten(op, arguments, results, slices)[0], x.dtype)
+            return cast(kernels.call_aten(op, arguments, results, slices)[0], x.dtype)
 
         return [gradient(0, None, 1, 1), gradient(1, 1, None, 0)]
 
@@ -94,11 +89,11 @@ class Winograd(NamedTuple):
         of_x, of_weight, of_y = (
             (0, None, 0) if self._by_batch(x, weight) else (None, int(transposed), 1)
         )
-        operands = native.operand(x, of_x), native.operand(weight, of_weight)
-        (y,) = native.call_aten(
+        operands = kernels.operand(x, of_x), kernels.operand(weight, of_weight)
+        (y,) = kernels.call_aten(
             _OWN.winograd.default,
             [*operands, self.padding, transposed],
-            {0: native.result(like, of_y)},
+            {0: kernels.result(like, of_y)},
             min(like.shape[of_y], threads.count()),
         )
         return cast(y, x.dtype)
@@ -108,27 +103,28 @@ class Winograd(NamedTuple):
 
     def backward(self, grad: Array, x: Array, weight: Array) -> list[Array]:
         of_grad, of_x, of_weight = (0, 0, None) if self._by_batch(x, weight) else (1, None, 0)
-        (total,) = native.call_aten(
+        (total,) = kernels.call_aten(
             _OWN.winograd_weight_grad.default,
-            [native.operand(grad, of_grad), native.operand(x, of_x), self.padding],
-            {0: native.result(weight, of_weight)},
+            [kernels.operand(grad, of_grad), kernels.operand(x, of_x), self.padding],
+            {0: kernels.result(weight, of_weight)},
             min(grad.shape[of_grad], threads.count()),
         )
         return [self._convolve(grad, weight, True), cast(total, x.dtype)]
 
 
-def _suits_winograd(x: Array, weight: Array, window: Window, shape: tuple[int, ...]) -> bool:
+def _winograd(x: Array, weight: Array, window: Window, shape: Shape) -> Winograd | None:
     """Tiles that hang over the edge are wasted, and few tiles do not pay for the weight's terms."""
     is_plain = window.groups == 1 and not window.transposed and weight.shape[2:] == (3, 3)
     if not is_plain or {*window.stride, *window.dilation} != {1} or max(window.padding) > 2:
-        return False
-    tiles = len(x) * math.prod((size + 1) // 2 for size in shape[2:])
-    return (
-        native.for_products(x.dtype) == jnp.float32
+        return None
+    tiles = shape[0] * math.prod((size + 1) // 2 for size in shape[2:])
+    pays = (
+        kernels.for_products(x.dtype) == jnp.float32
         and min(weight.shape[:2]) >= _MIN_CHANNELS
         and min(shape[2:]) > 1
         and tiles >= _MIN_TILES
     )
+    return Winograd(expand(window.padding, 2)) if pays else None
 
 
 class Depthwise(NamedTuple):
@@ -150,10 +146,10 @@ class Depthwise(NamedTuple):
         def planar(shape: tuple[int, ...]) -> tuple[int, ...]:
             return *shape[:2], *[1] * (2 - rank), *shape[2:]
 
-        arguments = [native.operand(x.reshape(planar(x.shape)), dim) for x, dim in operands]
-        results = {0: native.result(ShapeDtypeStruct(planar(like.shape), like.dtype), split)}
+        arguments = [kernels.operand(x.reshape(planar(x.shape)), dim) for x, dim in operands]
+        results = {0: kernels.result(ShapeDtypeStruct(planar(like.shape), like.dtype), split)}
         op = getattr(_OWN, self.kernel + suffix).default
-        (y,) = native.call_aten(op, [*arguments, window], results, len(operands[0][0]))
+        (y,) = kernels.call_aten(op, [*arguments, window], results, len(operands[0][0]))
         return cast(y.reshape(like.shape), like.dtype)
 
     def forward(self, x: Array, weight: Array) -> list[Array]:
@@ -173,8 +169,8 @@ class Pointwise:
     def _times(self, matrix: Array, x: Array) -> Array:
         flat = x.reshape(*x.shape[:2], -1)
         like = ShapeDtypeStruct((len(x), len(matrix), flat.shape[2]), x.dtype)
-        operands = [native.factor(matrix), native.factor(flat, 0)]
-        (y,) = native.call_aten(aten.matmul.out, operands, {0: native.product(like, 0)}, len(x))
+        operands = [kernels.factor(matrix), kernels.factor(flat, 0)]
+        (y,) = kernels.call_aten(aten.matmul.out, operands, {0: kernels.product(like, 0)}, len(x))
         return cast(y.reshape(len(x), -1, *x.shape[2:]), x.dtype)
 
     def forward(self, x: Array, weight: Array) -> list[Array]:
@@ -185,12 +181,12 @@ class Pointwise:
         matrix = weight.reshape(weight.shape[:2])
         # In float32, since it adds the images one by one. With a beta of 0 the weight is unread.
         operands = (
-            native.operand(matrix),
-            native.operand(left, 0),
-            native.operand(right.mT, 0, (0, 2, 1)),
+            kernels.operand(matrix),
+            kernels.operand(left, 0),
+            kernels.operand(right.mT, 0, (0, 2, 1)),
         )
-        (total,) = native.call_aten(
-            aten.addbmm.default, [*operands, 0, 1], {0: native.result(matrix)}, len(x)
+        (total,) = kernels.call_aten(
+            aten.addbmm.default, [*operands, 0, 1], {0: kernels.result(matrix)}, len(x)
         )
         return [self._times(matrix.T, grad), cast(total.reshape(weight.shape), x.dtype)]
 
@@ -245,34 +241,49 @@ class ByProduct(NamedTuple):
         ]
 
 
-def cpu_form(
-    x: Array, weight: Array, window: Window
-) -> ByAten | ByProduct | Depthwise | Pointwise | Winograd | None:
-    if not (
-        native.are_fixed(x, weight)
-        and x.size
-        and weight.size
-        and jnp.issubdtype(x.dtype, jnp.floating)
-    ):
-        return None
-    shape = _output_shape(x, weight, window)
-    positions = math.prod(shape) // shape[1]
-    plain = window.groups == 1 and not window.transposed and math.prod(weight.shape[2:]) <= 27
-    is_by_batch = len(x) >= threads.count() and not window.transposed
-    is_light = len(weight) == window.groups or weight.size <= _MAX_TAPS * window.groups
+def _depthwise(x: Array, weight: Array, window: Window, shape: Shape) -> Depthwise | None:
+    is_one_each = weight.shape[0] == window.groups
+    is_light = is_one_each or weight.size <= _MAX_TAPS * window.groups
     is_planar = x.ndim <= 4 and widened(x.dtype) == jnp.float32 and not window.transposed
-    if weight.shape[1] == 1 and is_light and is_planar:
-        are_small = (
-            _MIN_CHANNELS <= len(weight) == window.groups
-            and math.prod(shape[2:]) <= _MAX_SMALL_PLANE
-        )
-        return Depthwise(window, "channelwise" if are_small else "depthwise")
-    if _suits_winograd(x, weight, window, shape):
-        return Winograd(expand(window.padding, 2))
-    # With fewer positions than output channels, the weight is larger than its columns.
-    if plain and positions <= shape[1]:
-        return ByProduct(window)
-    is_pointwise = plain and {*weight.shape[2:], *window.stride} == {1} and not any(window.padding)
-    if is_pointwise and is_by_batch and math.prod(shape[2:]) >= _MIN_POSITIONS:
-        return Pointwise()
-    return ByAten(window)
+    if not (weight.shape[1] == 1 and is_light and is_planar):
+        return None
+    are_small = window.groups >= _MIN_CHANNELS and math.prod(shape[2:]) <= _MAX_SMALL_PLANE
+    return Depthwise(window, "channelwise" if is_one_each and are_small else "depthwise")
+
+
+def _is_plain(weight: Array, window: Window) -> bool:
+    return window.groups == 1 and not window.transposed and math.prod(weight.shape[2:]) <= 27
+
+
+def _by_product(x: Array, weight: Array, window: Window, shape: Shape) -> ByProduct | None:
+    """With fewer positions than output channels, the weight is larger than its columns."""
+    pays = math.prod(shape) // shape[1] <= shape[1]
+    return ByProduct(window) if pays and _is_plain(weight, window) else None
+
+
+def _pointwise(x: Array, weight: Array, window: Window, shape: Shape) -> Pointwise | None:
+    is_one_tap = {*weight.shape[2:], *window.stride} == {1} and not any(window.padding)
+    pays = shape[0] >= threads.count() and math.prod(shape[2:]) >= _MIN_POSITIONS
+    return Pointwise() if pays and is_one_tap and _is_plain(weight, window) else None
+
+
+def _register(name: str, make: Callable[[Array, Array, Window, Shape], Any]) -> None:
+    def method(*operands: Array, window: Window, **_: Any) -> Any:
+        x, weight = operands[-2:]
+        suits = x.size and weight.size and jnp.issubdtype(x.dtype, jnp.floating)
+        return suits and make(x, weight, window, _output_shape(x, weight, window))
+
+    @replaces(convolve, "cpu", name, when=method)
+    def forward(*operands: Array, **how: Any) -> Array:
+        return method(*operands, **how).forward(*operands)[0]
+
+    @replaces(convolve_backward, "cpu", name, when=method)
+    def backward(*operands: Array, **how: Any) -> list[Array]:
+        return method(*operands, **how).backward(*operands)
+
+
+_register("depthwise_convolution", _depthwise)
+_register("winograd_convolution", _winograd)
+_register("convolution_by_matmul", _by_product)
+_register("pointwise_convolution", _pointwise)
+_register("aten_convolution", lambda x, weight, window, shape: ByAten(window))

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from torch_xlaplugin._lowering import checks, inference, native
+from torch_xlaplugin._lowering import checks, inference
 from torch_xlaplugin._lowering.call import Body, Results, Values, Write
+from torch_xlaplugin._lowering.platforms.cpu import kernels
 from torch_xlaplugin._lowering.specs import (
     JAX_DTYPES,
     Argument,
@@ -72,18 +73,18 @@ def body(op: OpOverload, arguments: Arguments) -> Body:
     if is_alias != sorted(is_alias, reverse=True):
         raise NotLowerable(f"{op} mixes its results with its arguments")
     results = dict(enumerate(fresh, sum(is_alias))) | written
-    wanted = {position: native.Stored(layout.spec) for position, layout in results.items()}
+    wanted = {position: kernels.Stored(layout.spec) for position, layout in results.items()}
 
     def run(values: Values) -> Results:
         def value_of(item: Argument) -> Any:
             if isinstance(item, Operand):
-                return native.Stored(values.operands[item.index])
+                return kernels.Stored(values.operands[item.index])
             if not isinstance(item, Number):
                 return item
             number = item.value if item.index is None else values.scalars[item.index]
-            return native.Stored(cast(number, JAX_DTYPES[item.example.dtype]))
+            return kernels.Stored(cast(number, JAX_DTYPES[item.example.dtype]))
 
-        *arrays, failed = native.call_aten(op, map_leaves(value_of, arguments), wanted, 1, True)
+        *arrays, failed = kernels.call_aten(op, map_leaves(value_of, arguments), wanted, 1, True)
         checks.forward(checks.Check(RuntimeError, FAILED), failed)
         return Results(layouts or [], [Write(x.index, x) for x in written.values()], arrays)
 

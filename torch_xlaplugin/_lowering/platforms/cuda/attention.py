@@ -6,14 +6,17 @@ two had not run equally often. Our mask goes in as a bias instead. That takes a 
 way, because dropout comes after the softmax: the weights that stay keep the normaliser of them all.
 """
 
+import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
+from torch_xlaplugin._lowering.ops.attention import Attention, attend, attend_backward
 from torch_xlaplugin._lowering.ops.random import survivors
+from torch_xlaplugin._lowering.platforms.cuda import cudnn
+from torch_xlaplugin._lowering.selection import replaces
 from torch_xlaplugin._lowering.specs import cast
 
 # Projections leave the heads inside the positions, so this transpose moves nothing.
@@ -27,13 +30,14 @@ _HIDDEN = {"float16": -(2.0**15), "bfloat16": -(2.0**41)}
 _SUNK, _SWAMPED = -(2.0**10), -(2.0**30)
 
 
-def gpus_for(q: Array, k: Array) -> range:
-    """The compute capabilities that have kernels for these, both forward and backward."""
-    features = q.shape[3]
-    # With one query or one key the scores are a mere vector, and cuDNN may have no backward.
-    if q.dtype.name not in _HIDDEN or 1 in (q.shape[2], k.shape[2]) or features > 256:
-        return range(0)
-    return range(80, 1000) if features <= 128 else range(90, 100)
+def _suits(q: Array, k: Array) -> bool:
+    """With one query or one key the scores are a mere vector, and cuDNN may have no backward."""
+    return q.dtype.name in _HIDDEN and 1 not in (q.shape[2], k.shape[2]) and q.shape[3] <= 256
+
+
+def _gpus(x: Array, *_: Array) -> range:
+    """The compute capabilities that have kernels for these heads, both forward and backward."""
+    return range(80, 1000) if x.shape[3] <= 128 else range(90, 100)
 
 
 def _padded(x: Array, multiples: tuple[int, ...], value: float = 0) -> Array:
@@ -44,15 +48,17 @@ def _padded(x: Array, multiples: tuple[int, ...], value: float = 0) -> Array:
 class _Problem:
     """The operands as cuDNN takes them: features by eights, and even lengths beside a bias."""
 
-    def __init__(self, how: "Fused", q: Array, k: Array, v: Array, mask: tuple[Array, ...]) -> None:
-        self._how = how
+    def __init__(
+        self, how: Attention, kernels: cudnn.Kernels, q: Array, k: Array, v: Array, *mask: Array
+    ) -> None:
+        self._how, self._kernels = how, kernels
         self._hidden = _HIDDEN[q.dtype.name]
         self._scores = (*q.shape[:3], k.shape[2])
         self._unit = 2 if mask or how.dropout else 1
         self.blind: Any = False  # For each query, whether it may see no key at all.
         bias = None
         if mask:
-            bias = cast(mask[0], jnp.float32).reshape((1,) * (4 - mask[0].ndim) + mask[0].shape)
+            bias = cast(mask[0], jnp.float32)
             top = bias.max(-1, keepdims=True)
             self.blind = top[..., 0] == -jnp.inf
             # The softmax ignores a shift, and such a row has to stay above what is hidden.
@@ -84,64 +90,53 @@ class _Problem:
         bias = jnp.broadcast_to(bias, (*bias.shape[:2], *self._scores[2:]))
         return _padded(cast(bias, self.q.dtype), (1, 1, 2, 2), self._hidden)
 
-    def _bind(self, primitive: Any, v: Array, bias: Array | None, *rest: Array, **more: Any) -> Any:
-        # JAX's wrappers ask the default back end about the GPU, always compute the bias's gradient,
-        # and put the address of a partitioning callback into the program.
-        absent = jnp.zeros(0, v.dtype)
-        return primitive.bind(
-            *(self.q, self.k, v, absent if bias is None else bias, *[absent] * 6, *rest),
-            scale=self._how.scale,
-            seed=0,
-            dropout_rate=0.0,
-            variadic_args=(bias is not None, False),
-            mask_type=cudnn.MaskType.CAUSAL if self._how.causal else cudnn.MaskType.NO_MASK,
-            layout=cudnn.AttentionLayout.BTNH.value,
-            sliding_window_length=None,
-            **more,
-        )
-
     def forward(self, bias: Array | None) -> tuple[Array, Array]:
         """The result, and the logarithm of each query's normaliser."""
-        y, logs = self._bind(cudnn._dot_product_attention_fwd_p, self.v, bias, is_training=True)
+        y, logs = self._kernels.forward(self.q, self.k, self.v, bias, self._how)
         return y, logs[:, :, : self._scores[2]]
 
     def backward(self, v: Array, bias: Array | None, logs: Array, y: Array, grad: Array) -> Any:
         logs = _padded(logs, (1, 1, self._unit), -self._hidden)  # Padding weighs nothing.
-        return self._bind(cudnn._dot_product_attention_bwd_p, v, bias, logs, y, grad)
+        return self._kernels.backward(self.q, self.k, v, bias, logs, y, grad, self._how)
 
 
-class Fused(NamedTuple):
-    """Has the two forms of `attention.Attention`. Only its own backward can use its normaliser."""
+def _forward(
+    kernels: cudnn.Kernels, q: Array, k: Array, v: Array, seed: Array, *mask: Array, how: Attention
+) -> list[Array]:
+    """Only `_backward` can use its normaliser, in which the mask's rows may be shifted."""
+    problem = _Problem(how, kernels, q, k, v, *mask)
+    y, logs = problem.forward(problem.bias())
+    # Under so large a normaliser, a blind query has no weights, and so no gradients.
+    logs = jnp.where(problem.blind, -_HIDDEN[q.dtype.name], logs)
+    if not how.dropout:
+        blind = jnp.expand_dims(problem.blind, -1)
+        return [jnp.where(blind, 0, problem.unpacked(y, q)), logs]
+    y, of_kept = problem.forward(problem.bias(seed))
+    share = (lax.exp(of_kept - logs) / (1 - how.dropout))[..., None]
+    return [cast(jnp.where(share == 0, 0, problem.unpacked(y, q) * share), q.dtype), logs]
 
-    causal: bool
-    scale: float
-    dropout: float
 
-    def forward(self, q: Array, k: Array, v: Array, seed: Array, *mask: Array) -> list[Array]:
-        problem = _Problem(self, q, k, v, mask)
-        y, logs = problem.forward(problem.bias())
-        # Under so large a normaliser, a blind query has no weights, and so no gradients.
-        logs = jnp.where(problem.blind, -_HIDDEN[q.dtype.name], logs)
-        if not self.dropout:
-            blind = jnp.expand_dims(problem.blind, -1)
-            return [jnp.where(blind, 0, problem.unpacked(y, q)), logs]
-        y, of_kept = problem.forward(problem.bias(seed))
-        share = (lax.exp(of_kept - logs) / (1 - self.dropout))[..., None]
-        return [cast(jnp.where(share == 0, 0, problem.unpacked(y, q) * share), q.dtype), logs]
+def _backward(kernels: cudnn.Kernels, *operands: Array, how: Attention) -> list[Array]:
+    grad, q, k, v, y, logs, seed, *mask = operands
+    problem = _Problem(how, kernels, q, k, v, *mask)
+    y, grad = problem.packed(y), problem.packed(grad)
+    if not how.dropout:
+        gradients = problem.backward(problem.v, problem.bias(), logs, y, grad)
+    else:
+        # A score's gradient is weight * (grad . value - grad . y). The first term is of the
+        # weights that were kept, scaled up, and the second of them all.
+        scaled = logs + math.log1p(-how.dropout)
+        kept = problem.backward(problem.v, problem.bias(seed), scaled, jnp.zeros_like(y), grad)
+        every = problem.backward(jnp.zeros_like(problem.v), problem.bias(), logs, y, grad)
+        gradients = kept[0] + every[0], kept[1] + every[1], kept[2]
+    return list(map(problem.unpacked, gradients, (q, k, v)))
 
-    def backward(
-        self, grad: Array, q: Array, k: Array, v: Array, y: Array, logs: Array, *rest: Array
-    ) -> list[Array]:
-        seed, *mask = rest
-        problem = _Problem(self, q, k, v, tuple(mask))
-        y, grad = problem.packed(y), problem.packed(grad)
-        if not self.dropout:
-            gradients = problem.backward(problem.v, problem.bias(), logs, y, grad)
-        else:
-            # A score's gradient is weight * (grad . value - grad . y). The first term is of the
-            # weights that were kept, scaled up, and the second of them all.
-            scaled = logs + math.log1p(-self.dropout)
-            kept = problem.backward(problem.v, problem.bias(seed), scaled, jnp.zeros_like(y), grad)
-            every = problem.backward(jnp.zeros_like(problem.v), problem.bias(), logs, y, grad)
-            gradients = kept[0] + every[0], kept[1] + every[1], kept[2]
-        return list(map(problem.unpacked, gradients, (q, k, v)))
+
+for _piece, _form, _when in (
+    (attend, _forward, lambda q, k, *_, how: _suits(q, k)),
+    (attend_backward, _backward, lambda grad, q, k, *_, how: _suits(q, k)),
+):
+    _plain = functools.partial(_form, cudnn.STAND_IN)
+    replaces(_piece, "cuda", "cudnn_attention", when=_when, capabilities=_gpus, stand_in=_plain)(
+        functools.partial(_form, cudnn.LIBRARY)
+    )

@@ -1,35 +1,13 @@
-"""The GPUs that XLA can be told to compile for, and stand-ins for their devices."""
+"""Devices that XLA makes from the description of a GPU."""
 
 import functools
 import importlib.util
-import re
-from typing import Any, NamedTuple
+from typing import Any
 
 from jax.experimental import topologies
 
-
-class Gpu(NamedTuple):
-    """From NVIDIA's data sheets, and the CUDA guide's table of compute capabilities."""
-
-    name: str
-    capability: int  # 86 stands for 8.6.
-    memory_mib: int  # What CUDA can allocate, which is a little under the nominal size.
-    multiprocessors: int
-    gigahertz: float
-    gigabytes_a_second: int
-    l2_mib: int
-
-
-GPUS = {
-    "t4": Gpu("Tesla T4", 75, 14_900, 40, 1.59, 320, 4),
-    "a100": Gpu("NVIDIA A100-SXM4-80GB", 80, 81_000, 108, 1.41, 2039, 40),
-    "a100-40gb": Gpu("NVIDIA A100-SXM4-40GB", 80, 40_300, 108, 1.41, 1555, 40),
-    "a10": Gpu("NVIDIA A10", 86, 22_500, 72, 1.695, 600, 6),
-    "l4": Gpu("NVIDIA L4", 89, 22_500, 58, 2.04, 300, 48),
-    "l40s": Gpu("NVIDIA L40S", 89, 45_400, 142, 2.52, 864, 96),
-    "h100": Gpu("NVIDIA H100 80GB HBM3", 90, 81_000, 132, 1.98, 3352, 50),
-    "h200": Gpu("NVIDIA H200", 90, 143_000, 132, 1.98, 4800, 50),
-}
+from torch_xlaplugin._runtime.platforms import CUDA
+from torch_xlaplugin._runtime.platforms.gpus import Gpu
 
 # Of a multiprocessor: its threads, its float32 units, and KiB of shared memory for one block and
 # for all.
@@ -40,15 +18,6 @@ _MULTIPROCESSORS = {
     89: (1536, 128, 99, 100),
     90: (2048, 128, 227, 228),
 }
-
-
-def find(name: str) -> str:
-    """The key of a GPU whose name may be typed as in "NVIDIA A100 40GB"."""
-    words = [word for word in re.split(r"[\s_-]+", name.lower()) if word]
-    key = "-".join(word for word in words if word not in ("nvidia", "tesla", "80gb"))
-    if key not in GPUS:
-        raise ValueError(f"{name!r} is not a GPU that dry_run knows: use {', '.join(GPUS)}.")
-    return key
 
 
 def check_installation() -> None:
@@ -84,6 +53,6 @@ def _target_config(gpu: Gpu) -> str:
 def devices(gpu: Gpu, count: int) -> list[Any]:
     """Programs can be lowered and compiled for these, but not run."""
     description = topologies.get_topology_desc(
-        platform="cuda", target_config=_target_config(gpu), topology=f"1x1x{count}"
+        platform=CUDA.backend, target_config=_target_config(gpu), topology=f"1x1x{count}"
     )
     return description.devices

@@ -1,0 +1,136 @@
+"""Each lowering that only CUDA has, against eager: on a GPU, or under XLA_EMULATE=cuda."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import (
+    XLA,
+    assert_close,
+    assert_like_eager,
+    attended,
+    latest_program,
+    to,
+    whole_numbers,
+)
+
+import torch_xlaplugin as xla
+from torch_xlaplugin._executor import programs
+from torch_xlaplugin._lowering import selection
+from torch_xlaplugin._runtime import client
+from torch_xlaplugin.debug import metrics
+
+HALVES = [torch.float16, torch.bfloat16]
+
+
+@pytest.fixture(autouse=True)
+def _only_on_cuda():
+    if xla.runtime.device_type() != "CUDA":
+        pytest.skip("It needs a GPU, or XLA_EMULATE=cuda.")
+
+
+def unscale(*grads):
+    found, inverse = grads[0].new_zeros(1), grads[0].new_full((1,), 0.5)
+    torch._amp_foreach_non_finite_check_and_unscale_(grads, found, inverse)
+    return found, grads
+
+
+CASES = {
+    "cublas_matmul": lambda: (torch.matmul, *(whole_numbers((2, 24, 24)).half() for _ in "ab")),
+    "cublas_linear": lambda: (F.linear, *(whole_numbers(s).half() for s in [(9, 8), (5, 8), (5,)])),
+    "cudnn_attention": lambda: (attended, *torch.randn(4, 2, 2, 16, 16).half()),
+    "grouped_finite_check": lambda: (unscale, *torch.randn(3, 5, 4), torch.randn(7)),
+}
+
+
+def test_each_has_a_case():
+    assert CASES.keys() == selection.NAMES["cuda"]
+
+
+def has_cudnn_attention():
+    capability = getattr(client.device(), "compute_capability", None)
+    return float(capability) >= 8 if capability else selection.emulated["cpu"].capability >= 80
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_is_used_unless_it_is_turned_off(monkeypatch, name):
+    if name == "cudnn_attention" and not has_cudnn_attention():
+        pytest.skip("cuDNN has no attention for this GPU.")
+    function, *arguments = CASES[name]()
+    texts = []
+    for disabled in ("", name):
+        monkeypatch.setenv("XLA_DISABLE_LOWERINGS", disabled)
+        programs._programs.clear()
+        assert_like_eager(function, *arguments, rtol=4e-3, atol=4e-3)
+        texts.append([program.lower().as_text() for program in programs._programs.values()])
+    assert texts[0] != texts[1]
+    assert not metrics.counter_value("RetriedCompile")
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(("rows", "inner", "columns"), [(64, 128, 32), (251, 63, 37)])
+def test_products_are_summed_in_float32(dtype, rows, inner, columns):
+    def layer(x, weight, bias, grad):
+        leaves = [each.requires_grad_() for each in (x, weight, bias)]
+        y = F.linear(*leaves)
+        return y, x @ weight.T, torch.autograd.grad(y, leaves, grad)
+
+    shapes = (rows, inner), (columns, inner), (columns,), (rows, columns)
+    operands = [whole_numbers(shape).to(dtype) for shape in shapes]
+    assert_like_eager(layer, *operands, rtol=2 * torch.finfo(dtype).eps, atol=0)
+
+
+def mask_of(kind, queries, keys, dtype):
+    if kind == "padding":
+        return (torch.arange(keys) < torch.tensor([[keys], [keys // 2]])).view(2, 1, 1, keys)
+    if kind == "blind":
+        return (torch.rand(2, 1, queries, keys) < 0.7).index_fill(2, torch.tensor(2), False)
+    return torch.randn(4, queries, keys).to(dtype) if kind == "slopes" else None
+
+
+@pytest.mark.parametrize(
+    ("kind", "queries", "keys", "features", "key_heads", "dtype"),
+    [
+        ("none", 128, 128, 64, 4, torch.bfloat16),
+        ("causal", 77, 77, 64, 2, torch.float16),
+        ("padding", 51, 93, 36, 4, torch.float16),
+        ("slopes", 64, 33, 128, 1, torch.bfloat16),
+        ("blind", 17, 40, 32, 4, torch.float16),
+    ],
+)
+def test_attention_and_its_gradients(kind, queries, keys, features, key_heads, dtype):
+    q, grad = torch.randn(2, 2, 4, queries, features).to(dtype)
+    k, v = torch.randn(2, 2, key_heads, keys, features).to(dtype)
+    operands = q, k, v, grad, mask_of(kind, queries, keys, dtype)
+    found = attended(*to(XLA, operands), causal=kind == "causal")
+    wide = [x.float() if x is not None and x.is_floating_point() else x for x in operands]
+    tolerance = 8 * torch.finfo(dtype).eps
+    expected = attended(*wide, causal=kind == "causal")
+    assert_close([x.float() for x in found], list(expected), rtol=tolerance, atol=tolerance)
+    assert not metrics.counter_value("RetriedCompile")
+
+
+def test_attention_drops_the_same_weights_in_both_passes():
+    """With the identity for values, the result is the weights themselves."""
+    q, k, grad = torch.randn(3, 2, 2, 64, 64).half().to(XLA)
+    v = torch.eye(64).half().repeat(2, 2, 1, 1).to(XLA).requires_grad_()
+    y = F.scaled_dot_product_attention(q, k, v, dropout_p=0.25)
+    weights = y.detach().cpu().float()  # Backward is another program.
+    y.backward(grad)
+    whole = (q.cpu().float() @ k.cpu().float().mT / 8).softmax(-1)
+    assert (weights == 0).float().mean() == pytest.approx(0.25, abs=0.02)
+    assert_close(weights, whole * (weights != 0) / 0.75, rtol=1e-2, atol=1e-4)
+    assert_close(v.grad.float(), weights.mT @ grad.cpu().float(), rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.parametrize("bad", [1.0, torch.inf, torch.nan])
+def test_one_bad_gradient_among_those_of_a_size_is_found(bad):
+    grads = [*torch.randn(3, 5, 4), torch.randn(20), torch.randn(7)]
+    grads[1][2, 3] = bad
+    assert_like_eager(unscale, *grads)
+
+
+def test_quotients_and_roots_that_can_be_exact_are():
+    a, b = torch.randint(1, 2000, (2, 4096)).float()
+    operands = a * b, b, a * a
+    assert_like_eager(lambda ab, b, aa: (ab / b, aa.sqrt()), *operands, rtol=0, atol=0)
+    assert "is_finite" in latest_program()

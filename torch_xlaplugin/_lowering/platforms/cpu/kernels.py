@@ -1,0 +1,133 @@
+"""How a program calls ATen's CPU kernels, and our own."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, ShapeDtypeStruct, lax
+from torch._ops import OpOverload
+
+from torch_xlaplugin._base import processor
+from torch_xlaplugin._base.extension import _C
+from torch_xlaplugin._lowering.specs import TORCH_DTYPES, cast, widened
+
+_NONE, _TENSOR, _INT, _FLOAT, _BOOL, _LIST, _TEXT, _DEVICE = range(8)
+
+MIN_ELEMENTS_FOR_A_THREAD = 1 << 16
+
+
+def handler(name: str) -> str:
+    """Makes a function of the extension known to XLA, and gives the name to call it by."""
+    symbol = f"xlaplugin_{name}"
+    function = jax.ffi.pycapsule(getattr(ctypes.CDLL(_C.__file__), symbol))
+    jax.ffi.register_ffi_target(symbol, function, platform="cpu")
+    return symbol
+
+
+_CALL_ATEN = handler("call_aten")
+
+
+class Stored(NamedTuple):
+    """An operand of `call_aten`, or the shape and dtype of a result."""
+
+    array: Any
+    # The dimension along which threads share it out. A result with none is the sum of theirs.
+    split: int | None = None
+    order: Sequence[int] | None = None  # Of the dimensions in memory, outermost first.
+
+    @property
+    def dims(self) -> Sequence[int]:
+        return self.order or range(len(self.array.shape))
+
+    def describe(self) -> list[int]:
+        shape, strides, step = self.array.shape, [0] * len(self.dims), 1
+        for dim in reversed(self.dims):
+            strides[dim], step = step, step * shape[dim]
+        code, split = (
+            _C.code_of(TORCH_DTYPES[self.array.dtype]),
+            -1 if self.split is None else self.split,
+        )
+        return [code, len(shape), *shape, len(shape), *strides, split]
+
+
+def _describe(argument: Any) -> list[int]:
+    if isinstance(argument, Stored):
+        return [_TENSOR, *argument.describe()]
+    if isinstance(argument, list):
+        return [_LIST, len(argument), *(word for item in argument for word in _describe(item))]
+    if isinstance(argument, str):
+        return [_TEXT, len(argument.encode()), *argument.encode()]
+    if isinstance(argument, torch.dtype):
+        return [_INT, _C.code_of(argument)]
+    if isinstance(argument, torch.device):
+        return [_DEVICE]
+    if isinstance(argument, float):
+        return [_FLOAT, int(np.float64(argument).view(np.int64))]
+    if argument is None:
+        return [_NONE]
+    return [_BOOL if isinstance(argument, bool) else _INT, argument]
+
+
+def call_aten(
+    op: OpOverload,
+    arguments: Sequence[Any],
+    results: dict[int, Stored],
+    slices: int,
+    may_fail: bool = False,
+) -> list[Array]:
+    """Runs ATen's CPU kernel inside the program, in at most `slices` parts that threads share.
+
+    `results` picks return values by position. An `out=` overload writes straight into them, which
+    needs them all. The position ~i stands for the new value of argument i.
+
+    If it `may_fail`, a last result says whether it has. Otherwise its error is the whole run's.
+    """
+    operands = [
+        x
+        for item in arguments
+        for x in (item if isinstance(item, list) else [item])
+        if isinstance(x, Stored)
+    ]
+    words = [slices, may_fail, *(word for argument in arguments for word in _describe(argument))]
+    for position, wanted in results.items():
+        words += [position, *wanted.describe()]
+    specs = [
+        ShapeDtypeStruct([result.array.shape[dim] for dim in result.dims], result.array.dtype)
+        for result in results.values()
+    ]
+    found = jax.ffi.ffi_call(_CALL_ATEN, specs + [ShapeDtypeStruct((), bool)] * may_fail)(
+        *(lax.transpose(operand.array, operand.dims) for operand in operands),
+        name=op._schema.name,
+        overload=op._schema.overload_name,
+        words=np.array(words, np.int64),
+    )
+    pairs = zip(found, results.values(), strict=False)
+    arrays = [lax.transpose(array, np.argsort(result.dims).tolist()) for array, result in pairs]
+    return [*arrays, *found[len(arrays) :]]
+
+
+def operand(x: Array, split: int | None = None, order: Sequence[int] | None = None) -> Stored:
+    """In float32 if `x` is narrower: ATen would widen each number every time it reads it."""
+    return Stored(cast(x, widened(x.dtype)), split, order)
+
+
+def result(like: Any, split: int | None = None, order: Sequence[int] | None = None) -> Stored:
+    return Stored(ShapeDtypeStruct(like.shape, widened(like.dtype)), split, order)
+
+
+def for_products(dtype: Any) -> np.dtype:
+    return dtype if dtype == jnp.bfloat16 and processor.has_bfloat16() else widened(dtype)
+
+
+def factor(x: Array, split: int | None = None, order: Sequence[int] | None = None) -> Stored:
+    """An `operand` of a product or convolution, which stays bfloat16 where that is faster."""
+    return Stored(cast(x, for_products(x.dtype)), split, order)
+
+
+def product(like: Any, split: int | None = None, order: Sequence[int] | None = None) -> Stored:
+    """A `result` of such factors."""
+    return Stored(ShapeDtypeStruct(like.shape, for_products(like.dtype)), split, order)

@@ -1,0 +1,90 @@
+"""Sums down columns, and the gradients of norms and pools, which XLA:CPU is slow at."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+
+from torch_xlaplugin._lowering.ops._common import MAX_SMALL_SUM, summed
+from torch_xlaplugin._lowering.ops.normalization import channel_sums, layer_norm_gradients
+from torch_xlaplugin._lowering.ops.pooling import max_pool_gradient
+from torch_xlaplugin._lowering.platforms.cpu import kernels
+from torch_xlaplugin._lowering.registry import aten
+from torch_xlaplugin._lowering.selection import replaces
+
+# XLA:CPU stores the operand of a sum before it sums; ATen needs one pass.
+_MIN_NORM_ELEMENTS = 1 << 15
+
+# XLA:CPU neither vectorises a scatter nor spreads it over threads.
+_MIN_POOL_ELEMENTS = 1 << 13
+
+
+def _sums_columns(x: Array, *, axes: Sequence[int]) -> bool:
+    rows = math.prod(x.shape[: len(axes)])
+    is_leading = tuple(axes) == tuple(range(len(axes))) and 1 < rows < x.size
+    return is_leading and x.dtype in (jnp.float32, jnp.float64)
+
+
+@replaces(summed, "cpu", "column_sums", when=_sums_columns)
+def _column_sums(x: Array, *, axes: Sequence[int]) -> Array:
+    rows, shape = math.prod(x.shape[: len(axes)]), x.shape[len(axes) :]
+    # XLA:CPU sums a small array's columns one by one, and computes its operand again to do so.
+    if x.size <= MAX_SMALL_SUM:
+        return (jnp.ones(rows, x.dtype) @ x.reshape(rows, -1)).reshape(shape)
+    # A large one it goes through in strides, which takes five times as long as ATen does.
+    like = ShapeDtypeStruct([x.size // rows], x.dtype)
+    split = 1 if like.size >= rows else 0
+    arguments = [kernels.operand(x.reshape(rows, -1), split), [0], False, None]
+    slices = min(max(rows, like.size), x.size // kernels.MIN_ELEMENTS_FOR_A_THREAD)
+    results = {0: kernels.result(like, 0 if split else None)}
+    return kernels.call_aten(aten.sum.dim_IntList, arguments, results, slices)[0].reshape(shape)
+
+
+def _suits_layer_norm(grad: Array, *others: Array) -> bool:
+    return grad.size >= _MIN_NORM_ELEMENTS and {x.dtype for x in others} == {grad.dtype}
+
+
+@replaces(layer_norm_gradients, "cpu", "layer_norm_backward", when=_suits_layer_norm)
+def _layer_norm(grad: Array, x: Array, mean: Array, scale: Array, weight: Array) -> list[Array]:
+    rows = [kernels.operand(v.reshape(mean.size, -1), 0) for v in (grad, x, mean, scale)]
+    flat = kernels.operand(weight.ravel())
+    shared = kernels.result(flat.array)
+    of_input, *sums = kernels.call_aten(
+        aten.native_layer_norm_backward.default,
+        [*rows[:2], [weight.size], *rows[2:], flat, flat, [True] * 3],
+        {0: kernels.result(rows[1].array, 0), 1: shared, 2: shared},
+        min(mean.size, x.size // kernels.MIN_ELEMENTS_FOR_A_THREAD),
+    )
+    return [of_input.reshape(x.shape), *(each.reshape(weight.shape) for each in sums)]
+
+
+def _suits_batch_norm(grad: Array, *_: Array) -> bool:
+    return grad.size >= _MIN_NORM_ELEMENTS and math.prod(grad.shape[2:]) >= 16
+
+
+@replaces(channel_sums, "cpu", "batch_norm_backward", when=_suits_batch_norm)
+def _batch_norm(grad: Array, x: Array, mean: Array, scale: Array) -> list[Array]:
+    tensors = kernels.operand(grad, 0), kernels.operand(x, 0), None, None, None
+    saved = kernels.operand(mean), kernels.operand(scale)
+    return kernels.call_aten(
+        aten.native_batch_norm_backward.default,
+        [*tensors, *saved, True, 0.0, [False, True, True]],
+        {1: kernels.result(mean), 2: kernels.result(mean)},
+        len(x),
+    )
+
+
+def _suits_pool(grad: Array, x: Array, where: Array, **_: Any) -> bool:
+    return x.size >= _MIN_POOL_ELEMENTS
+
+
+@replaces(max_pool_gradient, "cpu", "max_pool_backward", when=_suits_pool)
+def _max_pool(grad: Array, x: Array, where: Array, *, rank: int, window: Any, ceil: bool) -> Array:
+    # ATen trusts the positions, and after a failed step they may be anything.
+    where = jnp.clip(where, 0, math.prod(x.shape[-rank:]) - 1)
+    tensors = [kernels.operand(tensor, 0) for tensor in (grad, x, where)]
+    op = getattr(aten, f"max_pool{rank}d_with_indices_backward").grad_input
+    arguments = [*tensors[:2], *window, ceil, tensors[2]]
+    return kernels.call_aten(op, arguments, {0: kernels.result(x, 0)}, len(x))[0]

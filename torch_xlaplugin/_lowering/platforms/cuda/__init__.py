@@ -1,0 +1,1 @@
+"""Forms that reach cuBLAS and cuDNN, or that save a GPU kernels."""

@@ -1,0 +1,92 @@
+"""cuDNN's two attention kernels, and the same arithmetic in plain StableHLO.
+
+Their arrays are (batch, positions, heads, features), and a bias is (batch, heads, queries, keys).
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax._src.cudnn import fused_attention_stablehlo as fused
+
+from torch_xlaplugin._lowering.ops.attention import Attention
+
+Bias = Array | None
+
+
+class Kernels(NamedTuple):
+    # Gives the result, and the logarithm of each query's normaliser.
+    forward: Callable[[Array, Array, Array, Bias, Attention], Sequence[Array]]
+    # Also takes those logarithms, the result and its gradient.
+    backward: Callable[[Array, Array, Array, Bias, Array, Array, Array, Attention], Sequence[Array]]
+
+
+def _bind(primitive: Any, how: Attention, *operands: Any, **more: Any) -> Any:
+    # JAX's wrappers ask the default back end about the GPU, always compute the bias's gradient,
+    # and put the address of a partitioning callback into the program.
+    q, k, v, bias, *rest = operands
+    absent = jnp.zeros(0, v.dtype)
+    return primitive.bind(
+        *(q, k, v, absent if bias is None else bias, *[absent] * 6, *rest),
+        scale=how.scale,
+        seed=0,
+        dropout_rate=0.0,
+        variadic_args=(bias is not None, False),
+        mask_type=fused.MaskType.CAUSAL if how.causal else fused.MaskType.NO_MASK,
+        layout=fused.AttentionLayout.BTNH.value,
+        sliding_window_length=None,
+        **more,
+    )
+
+
+LIBRARY = Kernels(
+    lambda *x: _bind(fused._dot_product_attention_fwd_p, x[-1], *x[:-1], is_training=True),
+    lambda *x: _bind(fused._dot_product_attention_bwd_p, x[-1], *x[:-1]),
+)
+
+
+def _product(pattern: str, a: Array, b: Array) -> Array:
+    """XLA:CPU cannot run some of these patterns on bfloat16 operands, so they are widened."""
+    return jnp.einsum(pattern, a.astype(b.dtype).astype(jnp.float32), b.astype(jnp.float32))
+
+
+def _repeated(x: Array, q: Array) -> Array:
+    return jnp.repeat(x, q.shape[2] // x.shape[2], 2)
+
+
+def _scores(q: Array, k: Array, bias: Bias, how: Attention) -> Array:
+    """Holds its caller to cuDNN's limits, so that emulation finds what would break them."""
+    assert q.shape[3] % 8 == 0
+    scores = _product("bthd,bshd->bhts", q, _repeated(k, q)) * how.scale
+    if bias is not None:
+        assert bias.shape[2:] == scores.shape[2:] and bias.dtype == q.dtype
+        assert q.shape[1] % 2 == k.shape[1] % 2 == 0
+        scores += jnp.where(jnp.isfinite(bias), bias, jnp.nan)
+    if how.causal:
+        return jnp.where(jnp.tri(q.shape[1], k.shape[1], dtype=bool), scores, -jnp.inf)
+    return scores
+
+
+def _forward(q: Array, k: Array, v: Array, bias: Bias, how: Attention) -> list[Array]:
+    scores = _scores(q, k, bias, how)
+    y = _product("bhts,bshd->bthd", jax.nn.softmax(scores), _repeated(v, q))
+    return [y.astype(q.dtype), jax.nn.logsumexp(scores, -1)]
+
+
+def _backward(
+    q: Array, k: Array, v: Array, bias: Bias, logs: Array, y: Array, grad: Array, how: Attention
+) -> list[Array]:
+    weights = jnp.exp(_scores(q, k, bias, how) - logs[..., None])
+    of_weights = _product("bthd,bshd->bhts", grad, _repeated(v, q))
+    of_scores = weights * (of_weights - _product("bthd,bthd->bht", grad, y)[..., None]) * how.scale
+    of_query = _product("bhts,bshd->bthd", of_scores, _repeated(k, q))
+    of_key, of_value = (
+        _product("bhts,bthd->bshd", left, right).reshape(*k.shape[:3], -1, k.shape[3]).sum(3)
+        for left, right in ((of_scores, q), (weights, grad))
+    )
+    return [gradient.astype(q.dtype) for gradient in (of_query, of_key, of_value)]
+
+
+STAND_IN = Kernels(_forward, _backward)

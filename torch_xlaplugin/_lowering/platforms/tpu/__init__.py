@@ -1,0 +1,1 @@
+"""A TPU runs the portable lowerings, and has none of its own yet."""

@@ -1,0 +1,44 @@
+"""The host's own cores and memory."""
+
+import functools
+import re
+import resource
+from pathlib import Path
+from typing import Any
+
+from torch.utils.dlpack import DLDeviceType
+
+from torch_xlaplugin._runtime.platforms.base import HOST_MEMORY, Options, Platform
+
+
+@functools.cache
+def _host_bytes() -> int:
+    sizes = re.findall(r"(?:Mem|Swap)Total:\s*(\d+)", Path("/proc/meminfo").read_text())
+    total, limit = 1024 * sum(map(int, sizes)), resource.getrlimit(resource.RLIMIT_AS)[0]
+    return total if limit == resource.RLIM_INFINITY else min(total, limit)
+
+
+class Cpu(Platform):
+    name = "CPU"
+    is_host = True
+
+    def is_present(self) -> bool:
+        return True
+
+    def compile_options(self, devices: int, deterministic: bool) -> Options:
+        return {
+            **super().compile_options(devices, deterministic),
+            # Without it XLA copies each donated weight that backward still reads after its update.
+            "xla_cpu_copy_insertion_use_region_analysis": True,
+            # YNNPACK's reductions drop NaN, and skip roundings to half precision.
+            "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+        }
+
+    def dlpack_device(self, device: Any) -> tuple[DLDeviceType, int]:
+        return HOST_MEMORY
+
+    def shortage(self, device: Any, more: int, held: int = 0) -> int | None:
+        return None if held + more <= _host_bytes() else max(_host_bytes() - held, 0)
+
+
+CPU = Cpu()

@@ -1,0 +1,60 @@
+"""The few calls of NVIDIA's driver that JAX does not make for us. Names are those of cuda.h."""
+
+import ctypes
+import functools
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+
+_LIBRARY = "libcuda.so.1"
+_MEMORY_POOLS_SUPPORTED = 115
+_RELEASE_THRESHOLD, _RESERVED_MEM_CURRENT = 4, 5
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL(_LIBRARY)
+
+
+def _call(name: str, *arguments: object) -> None:
+    if status := getattr(_driver(), name)(*arguments):
+        raise OSError(f"The CUDA driver's {name} failed with error {status}.")
+
+
+def _device(ordinal: int) -> c_int:
+    _call("cuInit", 0)
+    _call("cuDeviceGet", byref(device := c_int()), ordinal)
+    return device
+
+
+def has_pools() -> bool:
+    """Some virtual GPUs have no memory pools."""
+    _call("cuDeviceGetAttribute", byref(has := c_int()), _MEMORY_POOLS_SUPPORTED, _device(0))
+    return bool(has.value)
+
+
+class Pool:
+    """A GPU's default memory pool, which XLA's `cuda_async` allocator draws on."""
+
+    def __init__(self, ordinal: int) -> None:
+        device, self._pool, self._context = _device(ordinal), c_void_p(), c_void_p()
+        _call("cuDeviceGetDefaultMemPool", byref(self._pool), device)
+        _call("cuDevicePrimaryCtxRetain", byref(self._context), device)  # It is XLA's own.
+        _call("cuDeviceTotalMem_v2", byref(total := c_size_t()), device)
+        self.device_bytes = total.value
+
+    def keep(self, count: int) -> None:
+        """Has it hold on to so many freed bytes."""
+        _call("cuMemPoolSetAttribute", self._pool, _RELEASE_THRESHOLD, byref(c_uint64(count)))
+
+    def reserved(self) -> int:
+        """The bytes that it has from the GPU, in use or not."""
+        _call("cuMemPoolGetAttribute", self._pool, _RESERVED_MEM_CURRENT, byref(size := c_uint64()))
+        return size.value
+
+    def unclaimed(self) -> int:
+        """The bytes of the GPU that neither it nor any other process has."""
+        _call("cuCtxPushCurrent_v2", self._context)
+        try:
+            _call("cuMemGetInfo_v2", byref(free := c_size_t()), byref(c_size_t()))
+        finally:
+            _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+        return free.value

@@ -1,0 +1,94 @@
+"""The CPU in an accelerator's place.
+
+An emulated platform is the real one with three things swapped: the client, the calls of libraries
+such as cuDNN, and the memory, which is the host's but has a limit and is reached only by copies.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from torch_xlaplugin._lowering import selection
+from torch_xlaplugin._runtime.platforms import cuda, gpus
+from torch_xlaplugin._runtime.platforms.base import Memory, Options, Platform
+from torch_xlaplugin._runtime.platforms.cpu import CPU
+from torch_xlaplugin._runtime.platforms.tpu import Tpu
+
+
+class Emulated(Platform):
+    is_emulated = True
+    has_limit = True
+
+    def __init__(self, kind: str, memory_bytes: int, capability: int = 0) -> None:
+        self._kind, self._bytes, self._capability, self._peak = kind, memory_bytes, capability, 0
+
+    def __str__(self) -> str:
+        return f"{self.name} (emulated on the CPU)"
+
+    @property
+    def hardware(self) -> Platform:
+        return CPU
+
+    def start(self, device: Any) -> None:
+        self._limit = int(self._bytes * cuda.memory_fraction())
+        selection.emulated[CPU.backend] = selection.Target(self.backend, self._capability, True)
+
+    def kind_of(self, device: Any) -> str:
+        return f"{self._kind} (emulated)"
+
+    def compile_options(self, devices: int, deterministic: bool) -> Options:
+        """The CPU's compiler checks the accelerator's options, and then ignores them."""
+        theirs = super().compile_options(devices, deterministic)
+        return {**theirs, **CPU.compile_options(devices, deterministic)}
+
+    def autotuning_options(self, folder: Callable[[], Path | None], readonly: bool) -> Options:
+        return {}
+
+    def library_versions(self) -> Sequence[object]:
+        return [self._kind]
+
+    def to_device(self, array: np.ndarray, device: Any) -> jax.Array:
+        return jax.device_put(array.copy(), device)  # The CPU's client would use it in place.
+
+    def to_host(self, buffer: jax.Array | np.ndarray) -> np.ndarray:
+        return np.array(buffer, order="C")
+
+    def lock_pages(self, device: Any, address: int, size: int) -> None:
+        pass
+
+    def unlock_pages(self, device: Any, address: int) -> None:
+        pass
+
+    def dlpack_device(self, device: Any) -> None:
+        return None
+
+    def memory(self, device: Any) -> Memory:
+        used = sum(
+            math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+            for array in device.client.live_arrays()
+            if device in array.sharding.device_set
+        )
+        self._peak = max(self._peak, used)
+        return Memory(used, self._peak, self._limit)
+
+    def shortage(self, device: Any, more: int, held: int = 0) -> int | None:
+        if self.has_limit:
+            used, limit = max(self.memory(device).used, held), self._limit
+            if used + more > limit:
+                return max(limit - used, 0)
+            self._peak = max(self._peak, used + more)
+        return CPU.shortage(device, more, held)
+
+
+class EmulatedCuda(Emulated, cuda.Cuda):
+    def __init__(self, gpu: gpus.Gpu) -> None:
+        super().__init__(gpu.name, gpu.memory_mib << 20, gpu.capability)
+
+
+class EmulatedTpu(Emulated, Tpu):
+    def __init__(self) -> None:
+        super().__init__("TPU v5 lite", 16 << 30)

@@ -1,0 +1,20 @@
+"""A Triton kernel needs the address of a CUDA tensor, which an xla tensor does not have."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_xlaplugin._base.extension import _C
+
+
+def launcher(theirs: Callable[..., Any], kernel: Any, grid: Any) -> Callable[..., Any]:
+    """What `kernel[grid]` gives."""
+    launch = theirs(kernel, grid)
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(x, torch.Tensor) and x.is_xla for x in (*args, *kwargs.values())):
+            raise NotImplementedError(f"A Triton kernel was given an xla tensor. {_C.CUDA_ADVICE}")
+        return launch(*args, **kwargs)
+
+    return checked
