@@ -139,6 +139,7 @@ def trained(layers, x):
     return y, torch.autograd.grad(y.square().sum(), list(layers.parameters())), layers.state_dict()
 
 
+@pytest.mark.cpu
 def test_more_layers_take_no_more_kernels():
     kernels = []
     for depth in 4, 12:

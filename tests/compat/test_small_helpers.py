@@ -141,6 +141,7 @@ def test_a_checkpointed_module_runs_again_in_backward():
     assert_close(block[0].weight.grad, reference[0].weight.grad)
 
 
+@pytest.mark.cpu
 def test_only_tpu_chips_that_can_be_used_are_counted(tmp_path, monkeypatch):
     for slot, ids in enumerate([("0x1ae0", "0x0063"), ("0x1ae0", "0x0042"), ("0x8086", "0x0063")]):
         (tmp_path / str(slot)).mkdir()

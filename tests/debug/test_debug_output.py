@@ -141,6 +141,7 @@ def test_backward_has_the_line_and_scopes_of_its_forward(configure, capsys):
     assert re.findall(r"aten::exp\(.*node\d+, (.*)", dump) == [here(-6)] * 2
 
 
+@pytest.mark.cpu
 def test_metrics_are_written_at_each_step(configure, tmp_path):
     configure(XLA_METRICS_FILE=tmp_path / "metrics")
     xla.sync()

@@ -210,6 +210,7 @@ def test_bad_arguments_are_refused_before_the_script_runs(arguments, message, ca
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.cpu
 def test_info_names_versions_and_platform(capsys):
     main(["info"])
     facts = dict(line.split(None, 1) for line in capsys.readouterr().out.splitlines() if line)

@@ -1,6 +1,7 @@
 import re
 import time
 
+import pytest
 import torch
 from support import XLA, samples
 
@@ -36,6 +37,7 @@ def test_counters_and_metrics_tell_what_happened():
     assert count == len(points) == 2 and total == sum(value for _, value in points)
 
 
+@pytest.mark.cpu
 def test_counters_and_metrics_are_cleared_apart():
     two_steps(102)
     metrics.clear_counters()
@@ -47,6 +49,7 @@ def test_counters_and_metrics_are_cleared_apart():
     assert metrics.metrics_report() == ""
 
 
+@pytest.mark.cpu
 def test_reports_have_torch_xlas_format():
     two_steps(103)
     metric = (

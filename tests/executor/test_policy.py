@@ -17,6 +17,8 @@ from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._executor import compiler, policy, programs
 from torch_xlaplugin.debug import explain, metrics
 
+pytestmark = pytest.mark.cpu
+
 # Each test has sizes of its own, so that it finds no program.
 _widths = itertools.count(101)
 

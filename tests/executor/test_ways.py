@@ -11,6 +11,8 @@ from torch import nn
 import torch_xlaplugin as xla
 from torch_xlaplugin.debug import metrics
 
+pytestmark = pytest.mark.cpu
+
 
 def in_each_way(function):
     """Its results when compiled, when run at once, and when recorded and then interpreted."""

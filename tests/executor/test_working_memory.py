@@ -9,6 +9,8 @@ from support import XLA
 from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._executor import flight
 
+pytestmark = pytest.mark.cpu
+
 
 def run_with_temporaries(size):
     x = torch.ones(size, 64).to(XLA)

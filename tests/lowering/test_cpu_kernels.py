@@ -83,6 +83,7 @@ def test_an_infinite_input_reaches_only_the_taps_that_read_it():
     assert_like_eager(convolve, x, torch.ones(2, 1, 3, 3))
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [

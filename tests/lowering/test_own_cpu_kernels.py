@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from support import XLA, assert_like_eager, calls, to, whole_numbers
 from torch.utils._pytree import tree_leaves
 
+pytestmark = pytest.mark.cpu
+
 
 def convolved(x, weight, grad, padding=1):
     y = F.conv2d(x.requires_grad_(), weight.requires_grad_(), padding=padding)

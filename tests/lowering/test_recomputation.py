@@ -34,6 +34,7 @@ def plain():
     return gradients_and_temporaries(lambda block, x: block(x))
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     ("function", "reentrant"), [(checkpoint, False), (checkpoint, True), (our_checkpoint, False)]
 )

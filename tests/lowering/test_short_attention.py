@@ -6,6 +6,8 @@ from support import XLA, assert_close, assert_like_eager, attended, calls, to
 
 from torch_xlaplugin._base import processor
 
+pytestmark = pytest.mark.cpu
+
 
 @pytest.fixture(autouse=True)
 def _chosen(monkeypatch):

@@ -5,6 +5,8 @@ import torch
 from support import assert_like_eager, attended, calls, whole_numbers
 from torch import nn
 
+pytestmark = pytest.mark.cpu
+
 ROWS = 300
 KEPT = {
     "none": torch.zeros(ROWS, dtype=torch.bool),

@@ -49,6 +49,7 @@ def test_an_import_is_a_copy():
     assert_close(tensors, [torch.arange(6.0).double().view(2, 3).t()] * 2)
 
 
+@pytest.mark.cpu
 def test_memory_is_shared_with_those_who_only_read_and_no_step_overwrites_it():
     array = jnp.arange(4096.0)
     x = dlpack.from_dlpack(array)

@@ -91,6 +91,7 @@ def stepped(make, weights, grads):
     return weights, optimizer.state_dict()["state"]
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     "make",
     [

@@ -132,6 +132,7 @@ def test_a_whole_training_step_compiles_with_its_sync():
         assert actual(x.to(XLA)) == pytest.approx(expected(x), rel=1e-5)
 
 
+@pytest.mark.cpu
 def test_autocast():
     reference, net = twins(nn.Linear(6, 4))
     x = torch.randn(5, 6)

@@ -53,7 +53,7 @@ class Rehearsal(NamedTuple):
         os.environ["JAX_PLATFORMS"] = platforms.CPU.backend
         jax.config.update("jax_platforms", platforms.CPU.backend)
         client.emulated = emulation.EmulatedCuda(gpus.find(self.gpu))
-        client.emulated.has_limit = False  # The GPU's own plan says whether a step fits.
+        client.emulated.is_strict = False  # The GPU's own plan says whether a step fits.
         compiler.builder = self._build
         hollow.is_in_use = not self.computes
 

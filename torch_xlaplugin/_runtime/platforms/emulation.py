@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from torch.utils.dlpack import DLDeviceType
 
 from torch_xlaplugin._lowering import selection
 from torch_xlaplugin._runtime.platforms import cuda, gpus
@@ -21,7 +22,8 @@ from torch_xlaplugin._runtime.platforms.tpu import Tpu
 
 class Emulated(Platform):
     is_emulated = True
-    has_limit = True
+    # Whether it refuses what exceeds its memory, and to share that memory with the host.
+    is_strict = True
 
     def __init__(self, kind: str, memory_bytes: int, capability: int = 0) -> None:
         self._kind, self._bytes, self._capability, self._peak = kind, memory_bytes, capability, 0
@@ -63,8 +65,8 @@ class Emulated(Platform):
     def unlock_pages(self, device: Any, address: int) -> None:
         pass
 
-    def dlpack_device(self, device: Any) -> None:
-        return None
+    def dlpack_device(self, device: Any) -> tuple[DLDeviceType, int] | None:
+        return None if self.is_strict else CPU.dlpack_device(device)
 
     def memory(self, device: Any) -> Memory:
         used = sum(
@@ -76,7 +78,7 @@ class Emulated(Platform):
         return Memory(used, self._peak, self._limit)
 
     def shortage(self, device: Any, more: int, held: int = 0) -> int | None:
-        if self.has_limit:
+        if self.is_strict:
             used, limit = max(self.memory(device).used, held), self._limit
             if used + more > limit:
                 return max(limit - used, 0)
