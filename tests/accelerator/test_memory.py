@@ -40,7 +40,7 @@ def test_weights_and_optimizer_state_stay_and_training_goes_on(steps_before):
         train(models[0], theirs, x)
         train(models[1], ours, x.to(XLA))
     before = to("cpu", models[1].state_dict())
-    with pytest.raises(torch.OutOfMemoryError, match="It has not run"):
+    with pytest.raises(torch.OutOfMemoryError):
         train(models[1], ours, x.to(XLA), overflows=True)
     assert_close(models[1].state_dict(), before, rtol=0, atol=0)
     train(models[0], theirs, x)

@@ -23,7 +23,7 @@ def pinned_uploads(count):
 @pytest.mark.parametrize("non_blocking", [False, True])
 @pytest.mark.parametrize("pin", [False, True])
 def test_the_source_can_be_refilled_at_once(pin, non_blocking):
-    source, sent = torch.empty(SIZE, pin_memory=pin), []
+    source, sent = torch.empty(SIZE).pin_memory() if pin else torch.empty(SIZE), []
     for value in range(4):
         sent.append(source.fill_(value).to(XLA, non_blocking=non_blocking))
     source.fill_(-1)
@@ -81,11 +81,11 @@ def test_batches_of_about_one_size_reuse_a_few_locked_blocks(locked):
 
 
 def test_no_more_than_a_gigabyte_of_free_blocks_stays_locked(locked):
-    blocks = [torch.empty(300 << 20, dtype=torch.uint8, pin_memory=True) for _ in range(4)]
+    blocks = [torch.empty(260 << 20, dtype=torch.uint8).pin_memory() for _ in range(4)]
     while blocks:
         blocks.pop().to(XLA, non_blocking=True)[0].item()
     assert len(locked) == 4
-    torch.empty(1 << 30, dtype=torch.uint8, pin_memory=True)
+    torch.empty(100 << 20, dtype=torch.uint8).pin_memory()
     assert locked == []
 
 

@@ -31,6 +31,12 @@ KINDS = {
 }
 ARCHITECTURES = {name: kind for kind, names in KINDS.items() for name in names.split()}
 
+# What the published checkpoints set, and the default configurations lack.
+SETTINGS = {
+    "t5": {"decoder_start_token_id": 0},
+    "efficientnet": {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280},
+}
+
 
 def shallow(config):
     layers = getattr(config, "num_hidden_layers", None)
@@ -80,8 +86,7 @@ def train(model_type):
     from torch_xlaplugin.debug import metrics
 
     config = shallow(transformers.AutoConfig.for_model(model_type))
-    if model_type == "efficientnet":
-        config.update({"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280})
+    config.update(SETTINGS.get(model_type, {}))
     with torch.device("xla"):
         model = getattr(transformers, ARCHITECTURES[model_type]).from_config(config).train()
     xla.sync()

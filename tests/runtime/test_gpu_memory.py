@@ -19,7 +19,7 @@ GB = 10**9
 # It is compiled against the real header, which so checks our names, constants and widths.
 DRIVER = """
 #include <cuda.h>
-long long has_pools = 1, kept, reserved, unclaimed, depth;
+long long has_pools = 1, kept, used, peak, reserved, unclaimed, depth;
 static bool is_started;
 static auto pool = (CUmemoryPool)0x7f0000001000;
 static auto context = (CUcontext)0x7f0000002000;
@@ -36,7 +36,10 @@ CUresult cuMemPoolSetAttribute(CUmemoryPool p, CUmemPool_attribute name, void* v
   kept = *(cuuint64_t*)value; OK(p == pool && name == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD);
 }
 CUresult cuMemPoolGetAttribute(CUmemoryPool p, CUmemPool_attribute name, void* value) {
-  *(cuuint64_t*)value = reserved; OK(p == pool && name == CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT);
+  *(cuuint64_t*)value = name == CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT ? reserved
+      : name == CU_MEMPOOL_ATTR_USED_MEM_CURRENT ? used
+      : name == CU_MEMPOOL_ATTR_USED_MEM_HIGH ? peak : -1;
+  OK(p == pool);
 }
 CUresult cuCtxPushCurrent(CUcontext c) { ++depth; OK(c == context); }
 CUresult cuCtxPopCurrent(CUcontext* c) { *c = context; OK(depth--); }
@@ -101,10 +104,9 @@ def test_a_bad_share_is_named(driver, given):
         cuda.Cuda().configure(may_be_chosen=True)
 
 
-def started(used, limit=0):
+def started(**stats):
     platform, device = cuda.Cuda(), mock.Mock(local_hardware_id=1)
     device.client.local_devices.return_value = [device]
-    stats = {"bytes_in_use": used, "peak_bytes_in_use": used, "bytes_limit": limit}
     device.memory_stats.return_value = stats
     platform.configure(may_be_chosen=True)
     platform.start(device)
@@ -112,21 +114,21 @@ def started(used, limit=0):
 
 
 def test_the_pool_keeps_its_memory_and_has_our_limit(driver):
-    platform, device = started(used=10 * GB)
-    driver(reserved=20 * GB, unclaimed=59 * GB)
-    assert driver("kept") == platform.memory(device).limit == 76 * GB
+    platform, device = started()
+    driver(used=10 * GB, peak=12 * GB, reserved=20 * GB, unclaimed=59 * GB)
+    assert (driver("kept"), platform.memory(device)) == (76 * GB, (10 * GB, 12 * GB, 76 * GB))
     assert [platform.shortage(device, n * GB) for n in (5, 66, 67)] == [None, None, 66 * GB]
     assert driver("depth") == 0
 
 
 def test_memory_that_another_process_holds_is_not_free(driver):
-    platform, device = started(used=10 * GB)
-    driver(reserved=20 * GB, unclaimed=5 * GB)
+    platform, device = started()
+    driver(used=10 * GB, peak=12 * GB, reserved=20 * GB, unclaimed=5 * GB)
     assert [platform.shortage(device, n * GB) for n in (15, 16)] == [None, 15 * GB]
 
 
 def test_where_jax_has_already_started_its_own_allocator_is_believed(driver, monkeypatch):
     monkeypatch.setattr(cuda.xla_bridge, "backends_are_initialized", lambda: True)
-    platform, device = started(used=10 * GB, limit=60 * GB)
+    platform, device = started(bytes_in_use=10 * GB, peak_bytes_in_use=0, bytes_limit=60 * GB)
     assert [platform.shortage(device, n * GB) for n in (50, 51)] == [None, 50 * GB]
     assert ALLOCATOR not in os.environ and driver("kept") == 0

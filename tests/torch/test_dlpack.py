@@ -30,6 +30,9 @@ def test_other_libraries_take_a_pending_view():
     ],
 )
 def test_an_export_is_a_copy(export):
+    kind, _ = torch.ones(1, device=XLA).__dlpack_device__()
+    if kind == torch.utils.dlpack.DLDeviceType.kDLCUDA and not torch.cuda.is_available():
+        pytest.skip("This build of torch cannot take a GPU's memory.")
     for x in (
         torch.tensor([2**40, 1], device=XLA),
         torch.tensor([0, 2**40, 1], device=XLA)[1:] * 1,

@@ -324,6 +324,14 @@ def synchronize() -> None:
 
 
 @torch.compiler.disable
+def upload(snapshot: np.ndarray, placement: int = 0, counts: bool = True) -> jax.Array:
+    with contextlib.suppress(torch.OutOfMemoryError):
+        return transfers.upload(snapshot, placement, counts)
+    _flight.wait()  # The runs in flight hold memory too.
+    return transfers.upload(snapshot, placement, counts)
+
+
+@torch.compiler.disable
 def refuse_read() -> None:
     line, *_ = *call_sites.stack(), call_sites.UNKNOWN
     raise RuntimeError(

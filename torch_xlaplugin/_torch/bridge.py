@@ -19,7 +19,6 @@ numpy_dtype = _untraced(specs.jax_dtype)
 policy = _untraced(planner.policy)
 line_of = _untraced(call_sites.line_of)
 owner_of = _untraced(call_sites.owner_of)
-upload = _untraced(transfers.upload)
 lock_pages = _untraced(transfers.lock_pages)
 unlock_pages = _untraced(transfers.unlock_pages)
 
@@ -28,6 +27,7 @@ cut_full_trace = executor.cut_full_trace
 catch_up = executor.catch_up
 segment_ended = executor.segment_ended
 run_alone = interpreting.run_alone
+upload = executor.upload
 download = executor.download
 synchronize = executor.synchronize
 send = transfers.send

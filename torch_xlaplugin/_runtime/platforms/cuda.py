@@ -141,14 +141,14 @@ class Cuda(Platform):
     def memory(self, device: Any) -> Memory | None:
         if device not in self._pools:
             return super().memory(device)
-        stats = device.memory_stats()
-        return Memory(stats["bytes_in_use"], stats["peak_bytes_in_use"], self._pools[device][1])
+        pool, limit = self._pools[device]
+        return Memory(pool.used(), pool.peak(), limit)
 
     def shortage(self, device: Any, more: int, held: int = 0) -> int | None:
         if device not in self._pools:
             return super().shortage(device, more, held)
         pool, limit = self._pools[device]
-        used = max(device.memory_stats()["bytes_in_use"], held)
+        used = max(pool.used(), held)
         if used + more > (reserved := pool.reserved()):  # Another process may have the rest.
             limit = min(limit, reserved + pool.unclaimed())
         return None if used + more <= limit else max(limit - used, 0)

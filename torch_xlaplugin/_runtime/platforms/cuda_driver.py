@@ -6,7 +6,7 @@ from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
 _LIBRARY = "libcuda.so.1"
 _MEMORY_POOLS_SUPPORTED = 115
-_RELEASE_THRESHOLD, _RESERVED_MEM_CURRENT = 4, 5
+_RELEASE_THRESHOLD, _RESERVED_MEM_CURRENT, _USED_MEM_CURRENT, _USED_MEM_HIGH = 4, 5, 7, 8
 
 
 @functools.cache
@@ -45,10 +45,19 @@ class Pool:
         """Has it hold on to so many freed bytes."""
         _call("cuMemPoolSetAttribute", self._pool, _RELEASE_THRESHOLD, byref(c_uint64(count)))
 
+    def _bytes(self, attribute: int) -> int:
+        _call("cuMemPoolGetAttribute", self._pool, attribute, byref(count := c_uint64()))
+        return count.value
+
+    def used(self) -> int:
+        return self._bytes(_USED_MEM_CURRENT)
+
+    def peak(self) -> int:
+        return self._bytes(_USED_MEM_HIGH)
+
     def reserved(self) -> int:
         """The bytes that it has from the GPU, in use or not."""
-        _call("cuMemPoolGetAttribute", self._pool, _RESERVED_MEM_CURRENT, byref(size := c_uint64()))
-        return size.value
+        return self._bytes(_RESERVED_MEM_CURRENT)
 
     def unclaimed(self) -> int:
         """The bytes of the GPU that neither it nor any other process has."""
