@@ -169,7 +169,7 @@ def test_another_cudnn_misses_and_has_its_own_autotuning(folder, monkeypatch):
     monkeypatch.setattr(cuda.jax_libraries, "cuda_versions", libraries)
     for name in ("library_versions", "autotuning_options"):
         monkeypatch.setattr(client.platform(), name, getattr(cuda.CUDA, name))
-    for name in ("of_libraries", "_environment"):
+    for name in ("of_compiler", "_environment"):
         monkeypatch.setattr(cache_keys, name, getattr(cache_keys, name).__wrapped__)
     found = []
     for version in (91000, 91000, 92400):

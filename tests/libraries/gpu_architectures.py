@@ -89,6 +89,7 @@ def train(model_type):
     config.update(SETTINGS.get(model_type, {}))
     with torch.device("xla"):
         model = getattr(transformers, ARCHITECTURES[model_type]).from_config(config).train()
+    model.to("xla")  # A parameter made by `torch.Tensor(size)` ignores the default device.
     xla.sync()
     dtype = (torch.float16, torch.bfloat16)[list(ARCHITECTURES).index(model_type) % 2]
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)

@@ -41,11 +41,11 @@ _SOURCES = _sources(Path(__file__).parents[1])
 
 
 @functools.cache
-def of_libraries() -> str:
-    """Names the compiler and the libraries that its programs call."""
+def of_compiler() -> str:
+    """Names the compiler, its flags and the libraries that its programs call."""
     platform = client.platform()
     versions = jaxlib.__version__, client.device().client.platform_version
-    described = versions, str(platform), platform.library_versions()
+    described = versions, str(platform), platform.library_versions(), os.environ.get("XLA_FLAGS")
     return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
 
 
@@ -53,9 +53,9 @@ def of_libraries() -> str:
 def _environment() -> str:
     """All that an executable depends on, besides its program and options."""
     device = client.device()
-    versions = _FORMAT, sys.version, jax.__version__, of_libraries(), Path(_C.__file__).name
+    versions = _FORMAT, sys.version, jax.__version__, of_compiler(), Path(_C.__file__).name
     machine = device.device_kind, device.id, processor.features()
-    return repr((versions, machine, os.environ.get("XLA_FLAGS")))
+    return repr((versions, machine))
 
 
 def _key(program: object, target: Target, options: Mapping[str, Any]) -> str:

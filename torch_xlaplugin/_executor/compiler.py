@@ -80,7 +80,7 @@ def _autotuning_options(target: Target) -> dict[str, Any]:
         return {}
     return _unless_set(
         client.platform().autotuning_options(
-            functools.partial(disk_cache.autotuning_folder, cache_keys.of_libraries()),
+            functools.partial(disk_cache.autotuning_folder, cache_keys.of_compiler()),
             disk_cache.is_readonly(),
         )
     )
