@@ -1,6 +1,9 @@
+import importlib.util
 import os
 import subprocess
+import sys
 import tempfile
+import unittest
 
 import pytest
 import torch
@@ -14,6 +17,10 @@ os.environ.setdefault("XLA_EXECUTION", "compile")
 
 # The tests give torch one thread, and kernels that share out their work need two.
 os.environ.setdefault("PJRT_NPROC", "2")
+
+# torch's database of operators wants only this module's `TestCase`. A GPU's machine may lack it.
+if not importlib.util.find_spec("expecttest"):
+    sys.modules["expecttest"] = unittest
 
 # Each commit checks another slice of the operators. Outside a checkout the seed is empty.
 if "CONFORMANCE_SEED" not in os.environ:

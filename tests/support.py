@@ -13,6 +13,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
+import torch_xlaplugin.core.xla_model as xm
 from torch_xlaplugin import runtime
 from torch_xlaplugin._executor import policy, programs
 from torch_xlaplugin.debug import metrics
@@ -59,6 +60,13 @@ def assert_like_eager(function, *arguments, **tolerances):
 
 def twins(module):
     return module, copy.deepcopy(module).to(XLA)
+
+
+def too_much(x):
+    """A number, for which a matrix of several times the device's memory has to be held."""
+    side = int(xm.get_memory_info()["bytes_limit"] ** 0.5)
+    huge = x.flatten()[0] * torch.rand(side, side, device=x.device)
+    return (huge @ huge).max()
 
 
 def samples(metric):

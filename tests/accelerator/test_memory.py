@@ -5,18 +5,11 @@ import gc
 
 import pytest
 import torch
-from support import XLA, assert_close, to, twins
+from support import XLA, assert_close, to, too_much, twins
 from torch import nn
 
 import torch_xlaplugin as xla
 import torch_xlaplugin.core.xla_model as xm
-
-
-def too_much(x):
-    """A number, for which a matrix of several times the device's memory has to be held."""
-    side = int(xm.get_memory_info()["bytes_limit"] ** 0.5)
-    huge = x.flatten()[0] * torch.rand(side, side, device=x.device)
-    return (huge @ huge).max()
 
 
 def network():

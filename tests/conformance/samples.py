@@ -1,15 +1,8 @@
 """Picks samples from PyTorch's operator database and moves them between devices."""
 
-import importlib.util
 import itertools
 import random
-import sys
-import unittest
 from typing import Any, NamedTuple
-
-# The database imports this only for its `TestCase`, and `make gpu-check` installs nothing.
-if not importlib.util.find_spec("expecttest"):
-    sys.modules["expecttest"] = unittest
 
 import torch
 from torch.testing._internal import common_methods_invocations as database
