@@ -13,7 +13,8 @@ def launcher(theirs: Callable[..., Any], kernel: Any, grid: Any) -> Callable[...
     launch = theirs(kernel, grid)
 
     def checked(*args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(x, torch.Tensor) and x.is_xla for x in (*args, *kwargs.values())):
+        tensors = (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
+        if any(x.device.type == "xla" for x in tensors):
             raise NotImplementedError(f"A Triton kernel was given an xla tensor. {_C.CUDA_ADVICE}")
         return launch(*args, **kwargs)
 
