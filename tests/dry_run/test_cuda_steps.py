@@ -159,7 +159,7 @@ def test_a_product_for_which_triton_has_no_tiles_still_gets_a_plan(compile_for):
 
     def step():
         with autocast(XLA, dtype=torch.float16):
-            model(ids, labels=ids, use_cache=False).loss.backward()
+            model(ids, labels=ids).loss.backward()
 
     assert attention_calls(compile_for("h100", step)) == (2, 2)
 

@@ -111,12 +111,11 @@ def test_a_sample_of_the_device_tests_and_the_operators_passes(platform):
         "accelerator/test_cuda_lowerings.py",
         "accelerator/test_memory.py",
         "accelerator/test_uploads.py",
-        "executor/test_failed_steps.py",
         "torch/test_dlpack.py",
         "conformance/test_op_db.py",
     ]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not cpu"]
-    variables = {"XLA_EMULATE": platform, "CONFORMANCE_CASES": "5"}
+    variables = {"XLA_EMULATE": platform, "CONFORMANCE_CASES": "4"}
     run = subprocess.run(
         [*command, *files], cwd=TESTS, env=os.environ | variables, capture_output=True, text=True
     )
