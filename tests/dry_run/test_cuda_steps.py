@@ -161,7 +161,9 @@ def test_a_product_for_which_triton_has_no_tiles_still_gets_a_plan(compile_for):
         with autocast(XLA, dtype=torch.float16):
             model(ids, labels=ids).loss.backward()
 
-    assert attention_calls(compile_for("h100", step)) == (2, 2)
+    report = compile_for("h100", step)
+    assert attention_calls(report) == (2, 2)
+    assert report["retry"] in (None, "--xla_gpu_enable_triton_gemm=false")  # By XLA's version.
 
 
 def test_the_compiler_takes_the_options_of_autotuning_and_of_the_last_retry(ptx_of, tmp_path):
