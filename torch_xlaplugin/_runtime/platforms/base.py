@@ -19,6 +19,11 @@ class Memory(NamedTuple):
     limit: int
 
 
+def free_if_short(limit: int, used: int, more: int) -> int | None:
+    """The answer of `Platform.shortage`, for memory of which `used` bytes are taken."""
+    return None if used + more <= limit else max(limit - used, 0)
+
+
 class Platform:
     name: ClassVar[str]
     install_advice = ""
@@ -123,7 +128,5 @@ class Platform:
 
         At least `held` bytes are in use by then, whatever the allocator says now.
         """
-        if not (memory := self.memory(device)):
-            return None
-        free = max(memory.limit - max(memory.used, held), 0)
-        return free if more > free else None
+        memory = self.memory(device)
+        return free_if_short(memory.limit, max(memory.used, held), more) if memory else None

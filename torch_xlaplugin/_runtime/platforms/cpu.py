@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.dlpack import DLDeviceType
 
-from torch_xlaplugin._runtime.platforms.base import HOST_MEMORY, Options, Platform
+from torch_xlaplugin._runtime.platforms.base import HOST_MEMORY, Options, Platform, free_if_short
 
 
 @functools.cache
@@ -38,7 +38,7 @@ class Cpu(Platform):
         return HOST_MEMORY
 
     def shortage(self, device: Any, more: int, held: int = 0) -> int | None:
-        return None if held + more <= _host_bytes() else max(_host_bytes() - held, 0)
+        return free_if_short(_host_bytes(), held, more)
 
 
 CPU = Cpu()

@@ -14,7 +14,7 @@ from torch.utils.dlpack import DLDeviceType
 
 from torch_xlaplugin._base import settings
 from torch_xlaplugin._runtime.platforms import cuda_driver
-from torch_xlaplugin._runtime.platforms.base import Memory, Options, Platform
+from torch_xlaplugin._runtime.platforms.base import Memory, Options, Platform, free_if_short
 
 # cuDNN, NCCL and CUDA graphs allocate beside XLA.
 MEMORY_FRACTION = 0.95
@@ -151,7 +151,7 @@ class Cuda(Platform):
         used = max(pool.used(), held)
         if used + more > (reserved := pool.reserved()):  # Another process may have the rest.
             limit = min(limit, reserved + pool.unclaimed())
-        return None if used + more <= limit else max(limit - used, 0)
+        return free_if_short(limit, used, more)
 
 
 CUDA = Cuda()

@@ -15,7 +15,7 @@ from torch.utils.dlpack import DLDeviceType
 
 from torch_xlaplugin._lowering import selection
 from torch_xlaplugin._runtime.platforms import cuda, gpus
-from torch_xlaplugin._runtime.platforms.base import Memory, Options, Platform
+from torch_xlaplugin._runtime.platforms.base import Memory, Options, Platform, free_if_short
 from torch_xlaplugin._runtime.platforms.cpu import CPU
 from torch_xlaplugin._runtime.platforms.tpu import Tpu
 
@@ -79,9 +79,9 @@ class Emulated(Platform):
 
     def shortage(self, device: Any, more: int, held: int = 0) -> int | None:
         if self.is_strict:
-            used, limit = max(self.memory(device).used, held), self._limit
-            if used + more > limit:
-                return max(limit - used, 0)
+            used = max(self.memory(device).used, held)
+            if (free := free_if_short(self._limit, used, more)) is not None:
+                return free
             self._peak = max(self._peak, used + more)
         return CPU.shortage(device, more, held)
 
