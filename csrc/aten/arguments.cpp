@@ -52,12 +52,14 @@ std::optional<c10::Scalar> slot_value(const c10::IValue& argument, bool allowed)
 Arguments::Arguments(const void* op, c10::ArrayRef<c10::IValue> stack, const Policy& policy) {
   key.append({reinterpret_cast<int64_t>(op),
               static_cast<int64_t>(c10::get_default_dtype_as_scalartype()),
-              at::globalContext().deterministicAlgorithms()});
+              at::globalContext().deterministicAlgorithms() |
+                  at::globalContext().deterministicCuDNN() << 1});
   if (policy.precision) {
     // The flags that `_lowering.handwritten.current_precision` reads.
     for (auto [backend, kind] : {std::pair{at::Float32Backend::CUDA, at::Float32Op::MATMUL},
                                  std::pair{at::Float32Backend::CUDA, at::Float32Op::CONV},
-                                 std::pair{at::Float32Backend::MKLDNN, at::Float32Op::MATMUL}}) {
+                                 std::pair{at::Float32Backend::MKLDNN, at::Float32Op::MATMUL},
+                                 std::pair{at::Float32Backend::MKLDNN, at::Float32Op::CONV}}) {
       key.push_back(static_cast<int64_t>(at::globalContext().float32Precision(backend, kind)));
     }
   }
@@ -79,7 +81,7 @@ void Arguments::add(const c10::IValue& argument, bool slot, bool exact, bool in_
     if (is_cpu_scalar(tensor)) add_number(tensor.item());
   } else if (argument.isNone()) {
     key.push_back(kNone);
-  } else if (argument.isScalar()) {
+  } else if (argument.isScalar() || argument.isUnsigned()) {
     add_number(argument.toScalar());
   } else if (argument.isList()) {
     auto items = argument.toListRef();

@@ -1,6 +1,5 @@
 #include "aten/at_once.h"
 
-#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 
 #include "aten/host.h"
@@ -9,6 +8,7 @@
 #include "aten/statistics.h"
 #include "aten/tape.h"
 #include "aten/tensors.h"
+#include "aten/work.h"
 
 namespace xlaplugin {
 namespace {
@@ -38,7 +38,7 @@ class Twins {
       has_indices |= call_.operands[i].dtype == c10::kLong || call_.operands[i].dtype == c10::kInt;
     }
     // Eager would not get this far if a check is going to fail, and backward kernels trust indices.
-    if ((writes || has_indices) && step_trace().checks_of_this_thread()) return false;
+    if ((writes || has_indices) && step_trace().late_checks()) return false;
     if (has_indices && runs_in_flight && !has_waited) return false;
 
     segment_ = step_trace().segment;
@@ -88,6 +88,7 @@ class Twins {
       if (Data* data = cell.value.data()) {
         if (is_in_place) relabel(cell, *data, geometry_of(operand));
         data->serial = 0;
+        data->bounds.reset();
         data->segment = step_trace().segment;
       }
     }
@@ -165,9 +166,7 @@ void set_execution(Execution execution) { chosen = execution; }
 
 bool interprets() {
   Execution execution = chosen.load(std::memory_order_relaxed);
-  if (execution == Execution::kCompile || is_capturing() || has_own_step()) return false;
-  // Which way `auto` goes depends on the clock, and the ways differ in their last bits.
-  return execution == Execution::kInterpret || !at::globalContext().deterministicAlgorithms();
+  return execution != Execution::kCompile && !is_capturing() && !has_own_step();
 }
 
 bool run_at_once(const std::shared_ptr<Entry>& entry, const Arguments& arguments, Stack* stack,
@@ -182,7 +181,7 @@ bool run_at_once(const std::shared_ptr<Entry>& entry, const Arguments& arguments
   // torch finds the results of an operator that has no Meta kernel with `zeros_like(a_fake)`.
   auto is_fake = [](const at::Tensor* x) { return x->storage().device_type() != kXla; };
   if (!call.may_run() || std::ranges::any_of(arguments.operands, is_fake)) return false;
-  Tape::Call taped{entry, arguments.scalars, {}, {}, 0};
+  Tape::Call taped{entry, arguments.scalars, {}, {}, 0, {}};
   Twins twins(call, arguments);
   std::optional<OnHost> on_host(std::in_place);
   int64_t waited_ns = 0;
@@ -190,6 +189,7 @@ bool run_at_once(const std::shared_ptr<Entry>& entry, const Arguments& arguments
     {
       std::lock_guard lock(trace_mutex());
       if (is_recorded()) return false;
+      taped.phase = phase();
       if (twins.bind(taped, waited_ns > 0)) break;
     }
     if (!host::bring_to_host(arguments.operands)) {
@@ -232,21 +232,26 @@ bool run_at_once(const std::shared_ptr<Entry>& entry, const Arguments& arguments
     std::lock_guard lock(trace_mutex());
     if (!entry->results) {
       auto& layouts = entry->results.emplace();
+      std::vector<Layout> defined;
       for (const auto& [tensor, data] : adopted) {
-        layouts.push_back(data ? std::optional(layout_of(tensor)) : std::nullopt);
+        if (data) defined.push_back(layout_of(tensor));
+        layouts.push_back(data ? std::optional(defined.back()) : std::nullopt);
       }
+      entry->work_ns = estimated_ns(call, defined);
     }
     for (auto& [tensor, data] : adopted) {
       taped.results.push_back(data ? taped_index(cell_of(tensor)) : -1);
       if (!data || !tensor.numel()) continue;
       Cell& cell = cell_of(tensor);
       cell.layout = {data->dtype, data->sizes, data->strides};
+      cell.is_gradient = taped.phase != Phase::kForward;
       data->segment = step_trace().segment;
       exchange_data(cell, std::move(data));
     }
     // Another thread may have ended the segment meanwhile.
     if (twins.is_of_this_segment() && taped.results.size() == entry->results->size()) {
-      tape_run(std::move(taped), end_ns - start_ns);
+      tape_run(std::move(taped));
+      current_tape().spent_ns += end_ns - start_ns;
       current_tape().waited_ns += waited_ns;
     }
     if (is_tape_full()) ended = end_segment(/*wanted=*/false);
@@ -264,11 +269,15 @@ bool share_at_once(const at::Tensor& to, const at::Tensor& from) {
   if (!source.is_whole(geometry_of(from)) || !covers(geometry_of(to), target.nbytes)) return false;
   const Data* data = source.value.data();
   bool is_taped = data && data->segment == step_trace().segment && !target.is_pending();
-  if (!is_taped) return write(to, source.value), true;
+  if (!is_taped) return write(to, read(from)), true;
   int32_t index = taped_index(target);
   Tape& tape = current_tape();
-  tape.calls.push_back(
-      {nullptr, {}, {{index, false, false, 0}, {taped_index(source), false, false, 0}}, {}, 0});
+  tape.calls.push_back({nullptr,
+                        {},
+                        {{index, false, false, 0}, {taped_index(source), false, false, 0}},
+                        {},
+                        0,
+                        phase()});
   tape.shared.insert(tape.shared.end(), {layout_of(to), source.layout});
   write(to, source.value);
   keep_on_tape(target, index);
@@ -285,7 +294,7 @@ std::optional<at::Tensor> read_at_once(const at::Tensor& tensor) {
     OnHost on_host;
     std::lock_guard lock(trace_mutex());
     Cell& cell = checked_cell(tensor);
-    if (!cell.value || !step_trace().effects.empty()) return std::nullopt;
+    if (!cell.value || step_trace().late_checks()) return std::nullopt;
     const c10::Storage* bytes = bytes_on_host(cell, geometry_of(tensor), false);
     if (!bytes) return std::nullopt;
     twin = tensor_over(*bytes, geometry_of(tensor));

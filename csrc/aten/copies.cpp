@@ -76,13 +76,17 @@ void upload(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
     bool pinned = is_large && locks_pages && nbytes <= kMaxPinnedSnapshotBytes;
     data = data_of(snapshot_for(to, from, pinned));
   }
-  if (current_stand_ins() && is_pinned(from.storage().data())) note_pinned(data, from);
+  if (current_stand_ins() && is_pinned(from.storage().data())) {
+    note_pinned(data, from);
+    set_bounds({data, 0}, {});  // Each replay has other values.
+  }
   data->counted = interprets();
   if (data->counted) {
     sample(time, now_ns() - start_ns);
     sample(volume, static_cast<int64_t>(nbytes));
   } else if (starts_now) {
     if (is_large && lock_pages(data->host.data())) ++direct;
+    bounds_of(Value{data, 0});
     host::upload(*data, placement);
   }
 

@@ -22,7 +22,8 @@ namespace host {
 // How the arguments of an operator are keyed.
 Policy policy(const c10::OperatorHandle& op);
 
-// What to do for a call not seen before. Raises what eager would raise.
+// What to do for a call not seen before. Raises what eager would raise, unless it is for the
+// interpreter, whose kernel has taken these arguments already.
 std::shared_ptr<const Plan> plan(const std::shared_ptr<const Description>& call,
                                  c10::ArrayRef<c10::IValue> stack, bool for_interpreter);
 
@@ -38,11 +39,17 @@ at::Tensor download(const at::Tensor& whole);
 
 void cut_full_trace();
 
+// Runs what is pending, waits for it, and raises if a check of this thread has failed.
+void raise_failed_checks();
+
+// The one output of a small graph, computed on the host. Undefined if that cannot be done.
+at::Tensor evaluate(Graph& graph);
+
 // Raises the error for a read during the capture of a graph.
 void refuse_read();
 
 // Runs what is pending, and gives the cells of these tensors their values in the host's memory.
-// Gives false if one of them holds an error, or if a run has failed and that has not been raised.
+// Gives false if one of them holds an error, or if a check of this thread's step has failed.
 bool bring_to_host(c10::ArrayRef<const at::Tensor*> tensors);
 
 // Shows the policy a segment that has ended without Python.

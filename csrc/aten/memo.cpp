@@ -86,7 +86,10 @@ std::shared_ptr<const Plan> plan_of(Entry& entry, c10::ArrayRef<c10::IValue> sta
 
 void cool() {
   std::lock_guard lock(trace_mutex());
-  for (auto& [key, entry] : entries) entry->is_hot = false;
+  for (auto& [key, entry] : entries) {
+    entry->is_hot = false;
+    entry->tick = Entry().tick;
+  }
 }
 
 bool prepare_to_record(Entry& entry) {
@@ -103,14 +106,10 @@ bool prepare_to_record(Entry& entry) {
     std::lock_guard lock(trace_mutex());
     if (entry.like_kernel || entry.is_unrecordable) return !entry.is_unrecordable;
   }
-  std::shared_ptr<const Plan> plan;
-  try {
-    plan = host::plan(entry.description, stack, /*for_interpreter=*/true);
-  } catch (const std::exception&) {
-    // The kernel took the real arguments, so the calls go on running at once.
-  }
+  auto plan = host::plan(entry.description, stack, /*for_interpreter=*/true);
   std::lock_guard lock(trace_mutex());
-  if (plan && plan->route == Plan::Route::kRecord) {
+  // A call that waits for its own result gains nothing from a program.
+  if (plan->route == Plan::Route::kRecord && !plan->raises_at_call) {
     entry.like_kernel = with_strides_of_kernel(*plan, entry);
   }
   entry.is_unrecordable = !entry.like_kernel;

@@ -17,6 +17,7 @@ struct Entry {
   std::shared_ptr<const Plan> like_kernel;  // The plan, with those strides.
   bool is_hot = false;                      // Its calls are recorded by that, not run at once.
   bool is_unrecordable = false;
+  int64_t work_ns = 0;  // See aten/work.h. Known with `results`.
 
   // When it was last called, by the two clocks of the tape, and whether that was after a long gap.
   uint64_t segment = 0;
@@ -33,7 +34,7 @@ std::shared_ptr<Entry> entry_of(const c10::OperatorHandle& op, const Policy& pol
 // Asks Python if need be. Must not be called under the trace lock.
 std::shared_ptr<const Plan> plan_of(Entry& entry, c10::ArrayRef<c10::IValue> stack);
 
-// No call is hot afterwards.
+// Afterwards no call is hot, and each counts as new.
 void cool();
 
 // Sets `like_kernel` for an entry whose calls have run at once, and gives false if they cannot be

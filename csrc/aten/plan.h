@@ -19,6 +19,9 @@ struct Policy {
   uint64_t writes = 0;      // The CPU kernel may change these, whether or not the schema says so.
   bool overwrites = false;  // It sets all of its first argument, and reads none of it.
 
+  bool communicates = false;
+  bool steps_parameters = false;  // It is a fused optimizer, which changes them in place.
+
   // How it runs where operators are interpreted.
   enum class Way {
     kKernel,    // By ATen's CPU kernel, or by a substitute.
@@ -51,6 +54,10 @@ struct Plan {
 
   // The node's results are the `fresh` tensors, and then the new values of the `writes`.
   std::shared_ptr<const Signature> signature;
+  // If it has checks: the same with none, and with a last result that says whether one has failed.
+  std::shared_ptr<const Signature> unchecked, flagged;
+  bool raises_at_call = false;  // As on CUDA, where it waits for the device too.
+  int64_t work_ns = 0;          // See aten/work.h.
   std::vector<int32_t> reads;
   std::vector<Layout> fresh;
   std::vector<Write> writes;

@@ -3,9 +3,11 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/native/Resize.h>
 #include <c10/core/AutogradState.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include "aten/at_once.h"
+#include "aten/checks.h"
 #include "aten/host.h"
 #include "aten/observation.h"
 #include "aten/replay.h"
@@ -45,6 +47,18 @@ bool writes_shared_storage(const Plan& plan, const Arguments& arguments) {
   return uses > plan.writes.size();
 }
 
+// A fused optimizer has a list for each kind of tensor, of which the first has the parameters.
+void step_one_by_one(const c10::OperatorHandle& op, const Stack& whole) {
+  for (size_t i = 0; i < whole[0].toListRef().size(); ++i) {
+    Stack one = whole;
+    for (c10::IValue& item : one) {
+      if (!item.isTensorList() || item.toListRef().empty()) continue;
+      item = std::vector<at::Tensor>{item.toListRef()[i].toTensor()};
+    }
+    op.callBoxedForDispatchKey(c10::DispatchKey::PrivateUse1, one);
+  }
+}
+
 void check_overlap(const Plan& plan, const Arguments& arguments, const Policy& policy) {
   if (!policy.pointwise) return;
   for (const auto& write : plan.writes) {
@@ -55,7 +69,8 @@ void check_overlap(const Plan& plan, const Arguments& arguments, const Policy& p
 }
 
 // Records the node and gives its fresh tensors.
-c10::SmallVector<at::Tensor, 3> record(const Plan& plan, Arguments& arguments, Entry* taped) {
+c10::SmallVector<at::Tensor, 3> record(const Plan& plan, Arguments& arguments, Checking checking,
+                                       Entry* taped) {
   bool is_real = !is_capturing() && !is_rehearsing();
   if (plan.random) {
     // A capture gets its seeds from the node that it becomes.
@@ -85,12 +100,27 @@ c10::SmallVector<at::Tensor, 3> record(const Plan& plan, Arguments& arguments, E
   std::lock_guard lock(trace_mutex());
   Values values;
   values.reserve(plan.reads.size());
+  const Policy& policy = plan.description->policy;
+  LateChecks* checks = policy.communicates && is_real ? step_trace().late_checks() : nullptr;
+  if (checks) {
+    checks->has_communicated = true;
+    step_trace().phase = Phase::kAccumulating;
+  }
+  auto restore_phase = c10::make_scope_exit([&] {
+    if (checks) step_trace().phase.reset();
+  });
   for (int32_t operand : plan.reads) values.push_back(read(*operands[operand]));
-  Value result =
-      current_trace().add(plan.signature, std::move(values), std::move(arguments.scalars));
+  // In a capture, checks are decided for the one node that it becomes.
+  bool has_checks = plan.flagged && !is_capturing();
+  bool is_flagged = checking != Checking::kNone;
+  Value result = current_trace().add(!has_checks  ? plan.signature
+                                     : is_flagged ? plan.flagged
+                                                  : plan.unchecked,
+                                     std::move(values), std::move(arguments.scalars));
+  if (is_flagged) step_trace().add_late_check({result.node, plan.signature->results});
   result.node->site = site;
   if (plan.random && is_real && is_capturing_graph) note_drawer(*result.node);
-  current_trace().needs_compile |= plan.description->policy.way == Policy::Way::kInAStep;
+  current_trace().needs_compile |= policy.way == Policy::Way::kInAStep;
   if (taped) tape_recorded(*taped);
   for (const at::Tensor& tensor : fresh) {
     cell_of(tensor).write(geometry_of(tensor), result);
@@ -169,9 +199,19 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet,
     host::rewrite(*plan->kernel, op, stack);
   } else if (policy.foreach && writes_shared_storage(*plan, arguments)) {
     op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack);
+  } else if (policy.steps_parameters && writes_shared_storage(*plan, arguments) &&
+             stack->at(stack->size() - count).toListRef().size() > 1) {
+    step_one_by_one(op, torch::jit::pop(*stack, count));
   } else {
     check_overlap(*plan, arguments, policy);
-    auto fresh = record(*plan, arguments, may_interpret ? entry.get() : nullptr);
+    bool has_checks = plan->flagged && !is_capturing();
+    Checking checking = has_checks ? decide_checks(*plan, arguments) : Checking::kNone;
+    auto fresh = record(*plan, arguments, checking, may_interpret ? entry.get() : nullptr);
+    if (checking == Checking::kNow) {
+      int32_t false_alarms = plan->signature->false_alarms.exchange(0);
+      host::raise_failed_checks();
+      plan->signature->false_alarms = false_alarms;
+    }
     // Autograd leaves the versions of a list's tensors to the kernel.
     if (policy.foreach) {
       for (const auto& write : plan->writes) {

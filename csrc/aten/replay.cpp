@@ -152,8 +152,8 @@ bool Replay::play() const {
 
   std::lock_guard lock(trace_mutex());
   Trace& trace = step_trace();
-  // The nodes that keep state through a failed check count the checks from the step's first.
-  if (!trace.effects.empty()) return false;
+  // The captured nodes keep state only through checks of their own.
+  if (trace.late_checks()) return false;
   std::vector<uint64_t> seeds = draw_seeds();
   std::vector<Value> starts(reads_.size());
   for (size_t i = 0; i < reads_.size(); ++i) {

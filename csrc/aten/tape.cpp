@@ -26,23 +26,23 @@ uint64_t last_serial = 0;
 
 void end_stretch() {
   auto end = static_cast<int32_t>(tape->calls.size());
-  if (stretch.spent_ns && is_notable(stretch)) tape->stretches.push_back(stretch);
+  if (stretch.work_ns && is_notable(stretch)) tape->stretches.push_back(stretch);
   stretch = {.begin = end, .end = end};
 }
 
-void extend(Stretch& part, const Entry& entry, int64_t spent_ns) {
+void extend(Stretch& part, const Entry& entry, int64_t work_ns) {
   part.hash = (std::rotl(part.hash, 7) ^ entry.hash) * 0x9e3779b97f4a7c15ull;
   part.end = static_cast<int32_t>(tape->calls.size());
-  part.spent_ns += spent_ns;
+  part.work_ns += work_ns;
   ++part.calls;
 }
 
-void note(Entry& entry, int64_t spent_ns) {
+void note(Entry& entry, int64_t work_ns) {
   if (uint64_t segment = step_trace().segment; std::exchange(entry.segment, segment) != segment) {
     entry.is_rare = tick - std::exchange(entry.tick, tick) > kRecentTicks;
   }
-  extend(tape->all, entry, spent_ns);
-  if (!entry.is_rare || !spent_ns) return extend(stretch, entry, spent_ns);
+  extend(tape->all, entry, work_ns);
+  if (!entry.is_rare || !work_ns) return extend(stretch, entry, work_ns);
   if (tape->first_rare < 0) tape->first_rare = static_cast<int32_t>(tape->calls.size()) - 1;
   end_stretch();
 }
@@ -61,7 +61,9 @@ class Ghosts {
       auto& data = data_[taped.serial];
       if (!data) data = c10::make_intrusive<Data>(taped.layout.dtype, taped.layout.sizes);
       std::lock_guard lock(trace_mutex());
+      set_bounds({data, 0}, Bounds::between(0, 0));  // Its real values were known, and good.
       cell_of(storage).write(whole(taped.layout), {data, 0});
+      cell_of(storage).is_gradient = taped.is_gradient;
     }
     return storage;
   }
@@ -131,7 +133,8 @@ int32_t taped_index(Cell& cell) {
   if (cell.segment == trace.segment) return cell.taped_index;
   Data* data = cell.value.data();
   if (data && !data->serial) data->serial = ++last_serial;
-  trace.taped.push_back({cell.nbytes, data ? data->serial : 0, data ? cell.layout : Layout{}});
+  trace.taped.push_back(
+      {cell.nbytes, data ? data->serial : 0, data ? cell.layout : Layout{}, cell.is_gradient});
   keep_on_tape(cell, static_cast<int32_t>(trace.taped.size()) - 1);
   return cell.taped_index;
 }
@@ -148,15 +151,15 @@ void tape_recorded(Entry& entry) {
   note(entry, 0);
 }
 
-void tape_run(Tape::Call call, int64_t spent_ns) {
+void tape_run(Tape::Call call) {
   tape->calls.push_back(std::move(call));
-  note(*tape->calls.back().entry, std::max<int64_t>(spent_ns, 1));
+  note(*tape->calls.back().entry, tape->calls.back().entry->work_ns);
 }
 
 bool is_tape_full() { return tape->calls.size() >= kMaxCalls; }
 
 bool is_notable(const Stretch& part) {
-  return part.calls >= kNotableCalls || (part.calls > 1 && part.spent_ns >= kNotableNs);
+  return part.calls >= kNotableCalls || (part.calls > 1 && part.work_ns >= kNotableNs);
 }
 
 std::shared_ptr<Tape> end_segment(bool wanted) {
@@ -168,9 +171,9 @@ std::shared_ptr<Tape> end_segment(bool wanted) {
   tick += is_notable(tape->all);
   ++trace.segment;
   if (trace.ids.empty()) trace.uploaded_bytes = 0;
-  bool has_run = tape->all.spent_ns > 0;
+  bool has_run = tape->all.work_ns > 0;
   if (has_run) {
-    sample(time, tape->all.spent_ns - tape->waited_ns);
+    sample(time, tape->spent_ns - tape->waited_ns);
     ++runs;
     ++interpreted;
   }
@@ -214,6 +217,7 @@ std::optional<Graph> Tape::rehearse(
   Ghosts ghosts(cells);
   auto layout = shared.begin();
   for (const Call& call : calls) {
+    step_trace().phase = call.phase;
     if (call.entry) {
       play(call, recordable[call.entry.get()], ghosts);
       continue;

@@ -13,7 +13,7 @@ struct Stretch {
   int32_t calls = 0;  // Recorded ones included.
   int32_t begin = 0;  // Its part of the tape's `calls`.
   int32_t end = 0;
-  int64_t spent_ns = 0;  // In those that ran at once.
+  int64_t work_ns = 0;  // Of those that ran at once, as aten/work.h estimates it.
 };
 
 struct Tape {
@@ -30,6 +30,7 @@ struct Tape {
     c10::SmallVector<Operand, 3> operands;
     c10::SmallVector<int32_t, 2> results;  // Their cells, with -1 for an undefined tensor.
     int32_t site = 0;                      // Known only while Python listens.
+    Phase phase;
   };
 
   // Makes the entries of some calls hot. Must not be called under the trace lock.
@@ -44,7 +45,8 @@ struct Tape {
   std::vector<TapedCell> cells;
   std::vector<Stretch> stretches;
   Stretch all;            // Its rare calls too.
-  int64_t waited_ns = 0;  // The part of `all.spent_ns` in which a call waited for other runs.
+  int64_t spent_ns = 0;   // Measured, and so only for reports.
+  int64_t waited_ns = 0;  // The part of that in which a call waited for other runs.
   int32_t recorded = 0;
   bool needs_compile = false;
   int32_t first_rare = -1;  // Among `calls`.
@@ -55,7 +57,7 @@ Tape& current_tape();
 int32_t taped_index(Cell& cell);
 void keep_on_tape(Cell& cell, int32_t index);  // After a change of the cell that the tape knows of.
 void tape_recorded(Entry& entry);
-void tape_run(Tape::Call call, int64_t spent_ns);
+void tape_run(Tape::Call call);
 bool is_tape_full();
 
 // Whether the segment has enough work in it to be worth a program.

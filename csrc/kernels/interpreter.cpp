@@ -36,7 +36,8 @@ Layout next_layout(const int64_t*& word) {
 at::Tensor access(const Step& step, Tensors operands) {
   const Key& words = step.signature->access;
   if (words[0] == kRestore) return std::move(operands[0]);
-  const int64_t* word = words.data() + 5;
+  if (words[0] == kEither) return std::move(operands[0]);
+  const int64_t* word = words.data() + 4;
   Layout view = next_layout(word);
   if (words[0] == kBlank) return empty(view.dtype, view.sizes).zero_();
   Layout layout = next_layout(word);
@@ -59,7 +60,8 @@ at::Tensor access(const Step& step, Tensors operands) {
 std::optional<Tensors> by_kernel(const Step& step, Tensors& read) {
   const Plan& plan = *step.signature->plan;
   const Description& call = *plan.description;
-  if (!plan.has_all_operands || !call.may_run()) return std::nullopt;
+  // A factory such as `ones_like` looks only at the shape of its operand.
+  if (!(plan.has_all_operands || plan.reads.empty()) || !call.may_run()) return std::nullopt;
   c10::SmallVector<at::Tensor, 8> operands(call.operands.size());
   for (size_t i = 0; i < read.size(); ++i) {
     at::Tensor& operand = operands[plan.reads[i]] = std::move(read[i]);
@@ -72,6 +74,9 @@ std::optional<Tensors> by_kernel(const Step& step, Tensors& read) {
     const Layout& layout = resize ? *resize : call.operands[operand];
     target =
         target.defined() && !resize ? own(std::move(target)) : empty(layout.dtype, layout.sizes);
+  }
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (!operands[i].defined()) operands[i] = empty(call.operands[i].dtype, call.operands[i].sizes);
   }
   Stack stack = call.arguments(operands, step.scalars, c10::kCPU);
   if (!call.run(stack, [&] { return plan.random ? step.scalars.back() : 0; })) {
@@ -96,6 +101,8 @@ std::optional<Tensors> by_kernel(const Step& step, Tensors& read) {
     }
   }
   for (const auto& write : plan.writes) results.push_back(std::move(operands[write.operand]));
+  // The kernel would have raised if a check had failed.
+  if (step.signature->effects) results.push_back(empty(c10::kBool, {}).zero_());
   return results;
 }
 
@@ -118,18 +125,19 @@ Tensors by_program(const Step& step, const Tensors& operands) {
 
 class Interpreter {
  public:
-  explicit Interpreter(const Graph& graph) : graph_(graph), inputs_(graph.inputs.size()) {
+  Interpreter(const Graph& graph, bool may_compile)
+      : graph_(graph), may_compile_(may_compile), inputs_(graph.inputs.size()) {
     const int32_t* word = graph.key.data() + 1;
     const int64_t* scalar = graph.scalars.data();
     size_t values = 0;
     for (const auto& signature : graph.signatures) {
       const Plan* plan = signature->plan.get();
       int64_t kind = plan ? -1 : signature->access[0];
-      size_t operands = plan ? plan->reads.size() : std::min<int64_t>(kind, 2);
+      size_t operands = plan ? plan->reads.size() : kind == kEither ? 2 : kind;
       size_t scalars = plan ? plan->description->first_scalars.size() + plan->random
                             : kind == kRead || kind == kWrite;
-      // With no failure, the earlier value of a restore is never wanted.
-      bool skips = kind == kRestore;
+      // With no failure, a restore wants neither its flag nor the earlier value.
+      size_t skips = kind == kRestore ? 2 : 0;
       steps_.push_back({signature, {word + 1 + skips, operands - skips}, {scalar, scalars}});
       word += 1 + operands;
       scalar += scalars;
@@ -161,6 +169,7 @@ class Interpreter {
       if (!step.signature->plan) {
         results.emplace().push_back(access(step, std::move(operands)));
       } else if (!(results = by_kernel(step, operands))) {
+        TORCH_CHECK(may_compile_);
         results = by_program(step, operands);
       }
       for (at::Tensor& result : *results) {
@@ -200,6 +209,7 @@ class Interpreter {
   }
 
   const Graph& graph_;
+  const bool may_compile_;
   std::vector<Step> steps_;
   std::vector<Slot> inputs_, values_;
   c10::ArrayRef<int32_t> outputs_;
@@ -208,9 +218,9 @@ class Interpreter {
 
 }  // namespace
 
-std::optional<std::vector<at::Tensor>> interpret(const Graph& graph) {
+std::optional<std::vector<at::Tensor>> interpret(const Graph& graph, bool may_compile) {
   OnHost on_host;
-  Interpreter interpreter(graph);
+  Interpreter interpreter(graph, may_compile);
   try {
     return interpreter.run();
   } catch (const c10::Error&) {

@@ -3,7 +3,7 @@
 // Each tile of 2 by 2 results takes 16 products in place of 36. Inputs and weights are turned into
 // 16 *terms* by sums and halvings. Each term is then one matrix product over the channels, and sums
 // of those products are the results. The error is that of a plain sum over the window's largest
-// values. Where that is not good enough, ATen does the work again: see `convolve`.
+// values, so it is used only where the user has allowed lower precision.
 #include <ATen/core/Tensor.h>
 #include <ATen/native/CPUBlas.h>
 #include <ATen/ops/convolution.h>
@@ -234,7 +234,7 @@ XLA_VECTORISED bool sum_filters(const Terms& products, const Images weight, int6
   Lanes zero{};
   for (int64_t output = 0; output < count; ++output) {
     for (int64_t input = 0; input < weight.channels; input += kLanes) {
-      Lanes rows[4][3], taps[kTaps], largest{};
+      Lanes rows[4][3], taps[kTaps];
 #pragma GCC unroll 4
       for (int i = 0; i < 4; ++i) {
         const float* term = products.at(4 * i, output, input);
@@ -248,15 +248,7 @@ XLA_VECTORISED bool sum_filters(const Terms& products, const Images weight, int6
         taps[i] = rows[0][i] + (b + c), taps[3 + i] = b - c, taps[6 + i] = rows[3][i] + (b + c);
       }
 #pragma GCC unroll 9
-      for (const Lanes& tap : taps) {
-        zero += tap * 0.f;
-        largest = tap > largest ? tap : -tap > largest ? -tap : largest;
-      }
-      // A tap whose gradient is 0 gets the rounding errors of the others, which Adam would scale
-      // up.
-      Lanes noise = largest * 0x1p-22f;
-#pragma GCC unroll 9
-      for (Lanes& tap : taps) tap = (tap < 0 ? -tap : tap) < noise ? 0 : tap;
+      for (const Lanes& tap : taps) zero += tap * 0.f;
       deinterleave(reinterpret_cast<float*>(taps), kTaps, weight.channels - input, weight.plane,
                    weight.row(first + output, input, 0));
     }
@@ -279,7 +271,7 @@ int64_t outputs_in_a_chunk(int64_t inputs, int64_t outputs) {
 }
 
 // Gives false if the result is not to be trusted. Sums of terms turn infinities into NaN, and may
-// overflow. And many weights of 0 are a mask, through which not even rounding errors may pass.
+// overflow. And a weight of 0 may be a mask, through which not even rounding errors may pass.
 bool convolve(const at::Tensor& x, const at::Tensor& weight, c10::IntArrayRef padding,
               bool mirrored, const at::Tensor& y) {
   const Tiling tiling(y, padding, kTilesInABlock);
@@ -295,7 +287,7 @@ bool convolve(const at::Tensor& x, const at::Tensor& weight, c10::IntArrayRef pa
       int64_t count = std::min(panel, end - first);
       float zeros = weight_terms(Images(weight), inputs, mirrored, first, count,
                                  panels[(first - begin) / panel]);
-      if (zeros > 2 + static_cast<float>(count * inputs) / 1024) return false;
+      if (zeros > 0) return false;
     }
     for (int64_t row = 0; row < tiling.rows; row += tiling.block) {
       Block block{row, std::min(row + tiling.block, tiling.rows)};
@@ -342,7 +334,7 @@ at::Tensor& winograd_weight_grad(const at::Tensor& grad, const at::Tensor& x,
 
 }  // namespace
 
-// Only programs call them, with the shapes that `_lowering/ops/_cpu_convolution.py` has checked.
+// Only programs call them, with the shapes that `platforms/cpu/convolution.py` has checked.
 TORCH_LIBRARY_FRAGMENT(xlaplugin, m) {
   m.def(
       "winograd(Tensor x, Tensor weight, int[] padding, bool transposed, *, Tensor(a!) out) -> "

@@ -1,5 +1,6 @@
 #include "aten/host.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/ThreadLocalState.h>
 #include <ATen/ops/from_blob.h>
@@ -13,6 +14,8 @@
 #include "aten/recorder.h"
 #include "aten/tensors.h"
 #include "aten/untraced.h"
+#include "aten/work.h"
+#include "kernels/interpreter.h"
 #include "python/bindings.h"
 #include "python/signals.h"
 
@@ -61,10 +64,17 @@ py::object operator_of(const c10::OperatorHandle& op) {
   return bridge().attr("operator")(op.operator_name().name, op.operator_name().overload_name);
 }
 
+// torch's own conversion would make an integer from 2^63 on negative.
+py::object number_of(const c10::Scalar& number) {
+  if (number.type() == c10::ScalarType::UInt64) return py::int_(number.toUInt64());
+  return torch::jit::toPyObject(number);
+}
+
 // The dispatcher passes dtypes, layouts and memory formats as ints.
 py::object plain_argument(const c10::IValue& value, const c10::Argument& argument) {
   c10::TypePtr type = argument.real_type();
   if (auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
+  if (value.isUnsigned() && !value.isInt()) return number_of(value.toScalar());
   if (value.isInt()) {
     if (type->kind() == c10::ScalarTypeType::Kind) return dtype_object(value.toScalarType());
     if (type->kind() == c10::MemoryFormatType::Kind) return py::cast(value.toMemoryFormat());
@@ -96,7 +106,7 @@ class Describer {
     if (value.isTensor() && is_cpu_scalar(value.toTensor())) {
       const at::Tensor& tensor = value.toTensor();
       bool wrapped = tensor.unsafeGetTensorImpl()->is_wrapped_number();
-      return bridge().attr("Number")(index, torch::jit::toPyObject(tensor.item()), tensor,
+      return bridge().attr("Number")(index, number_of(tensor.item()), tensor,
                                      wrapped ? py::none() : dtype_object(tensor.scalar_type()));
     }
     py::object plain = plain_argument(value, argument);
@@ -108,13 +118,29 @@ class Describer {
   int scalars_ = 0;
 };
 
+std::shared_ptr<const BoundsRule> rule_of(py::handle call, const std::vector<int32_t>& reads) {
+  py::object given = call.attr("bounds_rule");
+  if (given.is_none()) return nullptr;
+  auto place = [&](int64_t operand) -> int32_t {
+    return std::ranges::find(reads, operand) - reads.begin();
+  };
+  auto rule = std::make_shared<BoundsRule>();
+  for (auto [code, a, b] : given.attr("instructions").cast<std::vector<std::array<int64_t, 3>>>()) {
+    auto op = static_cast<BoundsRule::Op>(code);
+    if (op == BoundsRule::Op::kOperand) rule->operands.push_back(a = place(a));
+    rule->instructions.push_back({op, a, b});
+  }
+  rule->results = given.attr("results").cast<std::vector<int32_t>>();
+  using Check = std::tuple<int32_t, bool, std::vector<int32_t>>;
+  for (auto [failed, is_direct, operands] : given.attr("checks").cast<std::vector<Check>>()) {
+    std::ranges::transform(operands, operands.begin(), place);
+    rule->checks.push_back({failed, is_direct, operands});
+  }
+  return rule;
+}
+
 void read_call(Plan& plan, py::handle call, const c10::FunctionSchema& schema) {
   using Kind = Plan::Return::Kind;
-  auto signature = std::make_shared<Signature>();
-  signature->id = call.attr("id").cast<int32_t>();
-  signature->results = static_cast<int32_t>(py::len(call.attr("results")));
-  signature->effects = py::len(call.attr("checks")) > 0;
-  signature->call = keep(py::reinterpret_borrow<py::object>(call));
   plan.reads = call.attr("reads").cast<std::vector<int32_t>>();
   plan.has_all_operands = call.attr("has_all_operands").cast<bool>();
   plan.random = call.attr("random").cast<bool>();
@@ -143,8 +169,25 @@ void read_call(Plan& plan, py::handle call, const c10::FunctionSchema& schema) {
       plan.fresh.push_back(layout_of(result));
     }
   }
-  signature->plan = std::make_shared<Plan>(plan);  // A copy, so that neither owns itself.
-  plan.signature = std::move(signature);
+  plan.raises_at_call = call.attr("raises_at_call").cast<bool>();
+  plan.work_ns = estimated_ns(*plan.description, plan.fresh);
+
+  auto copy = std::make_shared<const Plan>(plan);  // So that no signature owns itself.
+  auto rule = rule_of(call, plan.reads);
+  auto signature_of = [&](py::handle variant) {
+    auto signature = std::make_shared<Signature>();
+    signature->id = variant.attr("id").cast<int32_t>();
+    signature->results = static_cast<int32_t>(py::len(variant.attr("results")));
+    signature->effects = py::len(variant.attr("checks")) > 0;
+    signature->call = keep(py::reinterpret_borrow<py::object>(variant));
+    signature->plan = copy;
+    signature->bounds_rule = rule;
+    return signature;
+  };
+  plan.signature = signature_of(call);
+  if (!plan.signature->effects) return;
+  plan.unchecked = signature_of(call.attr("unchecked"));
+  plan.flagged = signature_of(call.attr("flagged"));
 }
 
 }  // namespace
@@ -191,16 +234,20 @@ py::object buffer_of(Data& data) {
   return borrow(data.buffer);
 }
 
-bool view_buffer(Data& data) {
-  if (data.outcome && data.outcome->contains(data.output)) return false;
-  if (data.host || !data.buffer) return true;
-  auto array = py::array::ensure(buffer_of(data), py::array::c_style);
-  if (!array || data.dtype == c10::ScalarType::Undefined) return false;
+static void set_host(Data& data, const py::array& array) {
   OnHost on_host;
   at::Tensor tensor = tensor_over(array, data.dtype);
   std::lock_guard lock(trace_mutex());
   data.host = tensor.storage();
   data.strides = c10::contiguous_strides(data.sizes);
+}
+
+bool view_buffer(Data& data) {
+  if (data.outcome && data.outcome->contains(data.output)) return false;
+  if (data.host || !data.buffer) return true;
+  auto array = py::array::ensure(buffer_of(data), py::array::c_style);
+  if (!array || data.dtype == c10::ScalarType::Undefined) return false;
+  set_host(data, array);
   return true;
 }
 
@@ -216,6 +263,8 @@ Policy policy(const c10::OperatorHandle& op) {
                   policy.attr("foreach").cast<bool>(),
                   policy.attr("writes").cast<uint64_t>(),
                   policy.attr("overwrites").cast<bool>(),
+                  policy.attr("communicates").cast<bool>(),
+                  policy.attr("steps_parameters").cast<bool>(),
                   static_cast<Policy::Way>(policy.attr("way").cast<int>())};
   });
 }
@@ -233,7 +282,7 @@ std::shared_ptr<const Plan> plan(const std::shared_ptr<const Description>& call,
     for (size_t i = 0; i < stack.size(); ++i) {
       arguments.append(describe(stack[i], op.schema().arguments()[i], call->policy.is_slot(i)));
     }
-    py::object answer = bridge().attr("plan")(operator_of(op), arguments);
+    py::object answer = bridge().attr("plan")(operator_of(op), arguments, for_interpreter);
     auto plan = std::make_shared<Plan>();
     plan->description = call;
     if (answer.is_none()) {
@@ -291,11 +340,49 @@ void cut_full_trace() {
   });
 }
 
+void raise_failed_checks() {
+  in_python([] {
+    BelowUserModes below;
+    bridge().attr("raise_failed_checks")();
+  });
+}
+
+at::Tensor evaluate(Graph& graph) {
+  for (auto& data : graph.inputs) {
+    bool is_at_hand = in_python([&] {
+      if (!data->host) {
+        if (!data->buffer || data->dtype == c10::ScalarType::Undefined) return false;
+        bridge().attr("settle")();
+        if (data->outcome && data->outcome->contains(data->output)) return false;
+        py::object array = bridge().attr("fetch_alone")(buffer_of(*data), tuple_of(data->sizes));
+        if (array.is_none()) return false;
+        set_host(*data, array);
+      }
+      // Another thread's run may take the host's copy from the original.
+      auto twin = c10::make_intrusive<Data>(data->dtype, data->sizes);
+      std::lock_guard lock(trace_mutex());
+      twin->host = data->host, twin->strides = data->strides;
+      data = std::move(twin);
+      return true;
+    });
+    if (!is_at_hand) return {};
+  }
+  auto outputs = interpret(graph, /*may_compile=*/false);
+  return outputs ? outputs->at(0) : at::Tensor();
+}
+
 bool bring_to_host(c10::ArrayRef<const at::Tensor*> tensors) {
   return in_python([&] {
     {
       BelowUserModes below;
-      if (!bridge().attr("catch_up")().cast<bool>()) return false;
+      if (!bridge().attr("catch_up")().cast<bool>()) {
+        // The rest of the step comes after the failure too.
+        at::Tensor failed = at::detail::empty_cpu({}, c10::kBool);
+        auto data = data_of(std::move(failed.fill_(true)));
+        std::lock_guard lock(trace_mutex());
+        step_trace().add_late_check({std::move(data), 0});
+        return false;
+      }
     }
     for (const at::Tensor* tensor : tensors) {
       Value value;

@@ -50,11 +50,12 @@ void bind_interpreting(py::module_& module) {
   py::class_<Stretch>(module, "Stretch")
       .def_readonly("hash", &Stretch::hash)
       .def_readonly("calls", &Stretch::calls)
-      .def_readonly("spent_ns", &Stretch::spent_ns);
+      .def_readonly("work_ns", &Stretch::work_ns);
 
   py::class_<Tape, std::shared_ptr<Tape>>(module, "Tape")
       .def_readonly("all", &Tape::all)
       .def_readonly("stretches", &Tape::stretches)
+      .def_readonly("spent_ns", &Tape::spent_ns)
       .def_readonly("waited_ns", &Tape::waited_ns)
       .def_readonly("recorded", &Tape::recorded)
       .def_readonly("needs_compile", &Tape::needs_compile)

@@ -18,16 +18,19 @@ struct Origin {
   std::shared_ptr<Outcome> outcome;
   int32_t output;
 
-  py::object error() const {
+  // Unless it is for a read, only that of an output which has no value.
+  py::object error(bool for_read = false) const {
     if (!outcome || outcome->empty()) return py::none();
     auto found = outcome->find(output);
-    return found == outcome->end() ? py::none() : borrow(found->second);
+    if (found == outcome->end() || (found->second.has_value && !for_read)) return py::none();
+    return borrow(found->second.error);
   }
 };
 
 void drop_host(Data& data) {
   c10::Storage dropped;
   std::lock_guard lock(trace_mutex());
+  bounds_of({c10::intrusive_ptr<Data>::reclaim_copy(&data), 0});
   std::swap(dropped, data.host);
 }
 
@@ -77,6 +80,13 @@ class Launch {
     return graph_.signatures;
   }
   const std::vector<int32_t>& sites() const { return graph_.sites; }
+  const std::vector<int32_t>& threads() const { return graph_.threads; }
+
+  int64_t work_ns() const {
+    int64_t total = 0;
+    for (const auto& each : graph_.signatures) total += each->plan ? each->plan->work_ns : 0;
+    return total;
+  }
 
   // A device buffer, a NumPy array, or None for a value that failed. In a capture, a placeholder
   // gives its index.
@@ -184,7 +194,7 @@ class Launch {
     for (const Overwrite& each : graph_.overwrites) {
       Cell* cell = *each.cell;
       const auto& earlier = each.input < 0 ? each.data : graph_.inputs.at(each.input);
-      if (!cell || !earlier || taken.contains(each.input)) continue;
+      if (!cell || !(earlier || each.is_new_gradient) || taken.contains(each.input)) continue;
       if (cell->value.data() != graph_.outputs.at(each.output).get()) continue;
       if (each.layout) cell->layout = *each.layout;
       cell->set({earlier, 0});
@@ -197,12 +207,12 @@ class Launch {
   }
 
   void fail(const py::object& error) {
-    for (int32_t i = 0; i < outputs_; ++i) poison(i, error);
+    for (int32_t i = 0; i < outputs_; ++i) poison(i, error, false);
     release();
   }
 
-  void poison(int32_t output, const py::object& error) {
-    graph_.outcome->try_emplace(output, keep(error));
+  void poison(int32_t output, const py::object& error, bool has_value) {
+    graph_.outcome->try_emplace(output, Poison{keep(error), has_value});
   }
 
   py::dict input_errors() const {
@@ -213,16 +223,6 @@ class Launch {
     return errors;
   }
 
-  // Which outputs of `earlier` are among the inputs.
-  std::vector<int32_t> taken_from(const Launch& earlier) const {
-    std::vector<int32_t> outputs;
-    for (const Origin& origin : origins_) {
-      if (origin.outcome == earlier.graph_.outcome) outputs.push_back(origin.output);
-    }
-    return outputs;
-  }
-
-  bool donates() const { return graph_.donates; }
   bool needs_compile() const { return graph_.needs_compile; }
   bool has_replay() const { return graph_.has_replay; }
   size_t size() const { return graph_.signatures.size(); }
@@ -252,11 +252,11 @@ void cut(const py::object& queue, bool may_split) {
   for (Graph& graph : graphs) queue.attr("append")(Launch(std::move(graph)));
 }
 
-bool needs_cut(const at::Tensor& tensor, bool for_effects) {
+bool needs_cut(const at::Tensor& tensor) {
   std::lock_guard lock(trace_mutex());
   const Data* data = cell_of(tensor).value.data();
   bool is_new = data && data->segment == step_trace().segment;
-  return is_new || cell_of(tensor).is_pending() || (for_effects && !step_trace().effects.empty());
+  return is_new || cell_of(tensor).is_pending();
 }
 
 // The buffer or snapshot in a cell that is not pending, and the error that it holds instead.
@@ -268,7 +268,7 @@ py::tuple contents(const at::Tensor& tensor) {
   }
   Data* data = value.data();
   TORCH_INTERNAL_ASSERT(data && data->placeholder < 0);
-  py::object error = Origin{data->outcome, data->output}.error();
+  py::object error = Origin{data->outcome, data->output}.error(/*for_read=*/true);
   if (!error.is_none()) return py::make_tuple(py::none(), error);
   return py::make_tuple(data->buffer ? buffer_of(*data) : snapshot_of(*data), error);
 }
@@ -320,12 +320,12 @@ void bind_launch(py::module_& module) {
              }
              return signatures;
            })
-      .def_property_readonly("donates", &Launch::donates)
+      .def_property_readonly("threads", &Launch::threads)
+      .def_property_readonly("work_ns", &Launch::work_ns)
       .def_property_readonly("needs_compile", &Launch::needs_compile)
       .def_property_readonly("has_replay", &Launch::has_replay)
       .def("__len__", &Launch::size)
       .def("interpret", &Launch::interpret)
-      .def("taken_from", &Launch::taken_from)
       .def("inputs", &Launch::inputs)
       .def("placements", &Launch::placements)
       .def("replace_input", &Launch::replace_input)
@@ -335,7 +335,8 @@ void bind_launch(py::module_& module) {
       .def("forget_unread", &Launch::forget_unread)
       .def("roll_back", &Launch::roll_back)
       .def("fail", &Launch::fail)
-      .def("poison", &Launch::poison)
+      .def("poison", &Launch::poison, py::arg("output"), py::arg("error"),
+           py::arg("has_value") = false)
       .def("input_errors", &Launch::input_errors);
 
   module.def("cut", cut);
@@ -343,13 +344,9 @@ void bind_launch(py::module_& module) {
     std::lock_guard lock(trace_mutex());
     step_trace().eager = eager;
   });
-  module.def("checks_so_far", [] {
+  module.def("has_late_checks", [] {
     std::lock_guard lock(trace_mutex());
-    return step_trace().checks_of_this_thread();
-  });
-  module.def("has_pending", [] {
-    std::lock_guard lock(trace_mutex());
-    return !step_trace().cells.empty();
+    return step_trace().late_checks() != nullptr;
   });
   module.def("needs_cut", needs_cut);
   module.def("contents", contents);

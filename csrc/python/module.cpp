@@ -13,6 +13,7 @@
 #include "aten/tensors.h"
 #include "device/working_memory.h"
 #include "kernels/attention.h"
+#include "kernels/denormals.h"
 #include "kernels/kernel_errors.h"
 #include "python/bindings.h"
 #include "python/signals.h"
@@ -73,6 +74,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("dtype_of", [](int code) { return dtype_object(static_cast<c10::ScalarType>(code)); });
   module.def("code_of", [](c10::ScalarType dtype) { return static_cast<int>(dtype); });
   module.def("count_on", count_on);
+  module.def("follow_denormal_mode", follow_denormal_mode);
+  module.def("has_denormal_mode", has_denormal_mode);
   module.def("kernel_error", kernel_error);
   module.def("expect_working_memory", expect_working_memory);
   module.def("await_working_memory", await_working_memory,

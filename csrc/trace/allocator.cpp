@@ -31,7 +31,7 @@ struct CellAllocator final : c10::DeviceAllocator {
 
   void copy_data(void* to, const void* from, size_t) const override {
     std::lock_guard lock(trace_mutex());
-    static_cast<Cell*>(to)->copy_bytes(*static_cast<const Cell*>(from));
+    static_cast<Cell*>(to)->copy_bytes(*static_cast<Cell*>(const_cast<void*>(from)));
   }
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {

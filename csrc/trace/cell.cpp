@@ -51,11 +51,11 @@ void append(Key& key, c10::ScalarType dtype, c10::IntArrayRef sizes, c10::IntArr
 }
 
 std::shared_ptr<const Signature> signature_of(Access access, const Geometry& view,
-                                              const Layout* base = nullptr, int32_t checks = 0) {
+                                              const Layout* base = nullptr) {
   static auto& known = *new std::unordered_map<Key, std::shared_ptr<Signature>, KeyHash>;
   static int32_t last_id = 0;
 
-  Key key{access, view.conj, view.neg, base && is_block(view, nbytes_of(*base)), checks};
+  Key key{access, view.conj, view.neg, base && is_block(view, nbytes_of(*base))};
   append(key, view.dtype, view.sizes, view.strides);
   if (base) append(key, base->dtype, base->sizes, base->strides);
   if (auto found = known.find(key); found != known.end()) return found->second;
@@ -66,6 +66,8 @@ std::shared_ptr<const Signature> signature_of(Access access, const Geometry& vie
   auto signature = std::make_shared<Signature>();
   signature->id = last_id;
   signature->access = key;
+  signature->keeps_bounds = c10::isIntegralType(view.dtype, /*includeBool=*/false) && !view.neg &&
+                            (!base || base->dtype == view.dtype);
   return known[key] = signature;
 }
 
@@ -113,14 +115,21 @@ Layout flat(c10::ScalarType dtype, size_t nbytes) {
   return {dtype, {static_cast<int64_t>(nbytes / c10::elementSize(dtype))}, {1}};
 }
 
+Value either(Value a, Value b) {
+  return step_trace().add(signature_of(kEither, {c10::kBool, {}, {}}),
+                          {std::move(a), std::move(b)});
+}
+
 Cell::~Cell() {
   std::lock_guard lock(trace_mutex());
   set({});
   if (handle) *handle = nullptr;
 }
 
-Value Cell::read(const Geometry& view) const {
+Value Cell::read(const Geometry& view) {
   if (!value || c10::multiply_integers(view.sizes) == 0) return blank(view);
+  // So no optimizer, and no other rank, ever sees the gradient of a call that has failed.
+  if (earlier && is_gradient && !is_capturing() && phase() != Phase::kDifferentiating) protect();
   Trace& trace = current_trace();
   trace.reads_outside |= number <= trace.older_cells;
   if (matches(view, layout)) return value;
@@ -129,15 +138,10 @@ Value Cell::read(const Geometry& view) const {
 
 void Cell::write(const Geometry& view, Value written) {
   if (c10::multiply_integers(view.sizes) == 0) return;
-  int32_t checks = is_capturing() ? 0 : step_trace().checks_of_this_thread();
-  if (value && checks > (history.empty() ? 0 : history.back().checks)) {
-    history.push_back({checks, value});
-  }
+  if (!is_capturing()) keep_earlier();
   if (covers(view, nbytes)) {
-    if (!history.empty() && !matches(view, layout)) {
-      for (Earlier& earlier : history) {
-        earlier.value = step_trace().add(signature_of(kRead, view, &layout), {earlier.value}, {0});
-      }
+    if (earlier && earlier->value && !matches(view, layout)) {
+      earlier->value = step_trace().add(signature_of(kRead, view, &layout), {earlier->value}, {0});
     }
     lay_out(view);
     return set(std::move(written));
@@ -159,7 +163,7 @@ bool Cell::is_whole(const Geometry& view) const { return value && matches(view, 
 
 void Cell::retype(const Layout& next) { write(whole(next), read(whole(next))); }
 
-void Cell::copy_bytes(const Cell& source) {
+void Cell::copy_bytes(Cell& source) {
   if (!source.value) return;
   Layout shared = source.nbytes == nbytes
                       ? source.layout
@@ -167,11 +171,27 @@ void Cell::copy_bytes(const Cell& source) {
   write(whole(shared), source.read(whole(shared)));
 }
 
-void Cell::protect() {
-  for (; !history.empty(); history.pop_back()) {
-    auto signature = signature_of(kRestore, whole(layout), nullptr, history.back().checks);
-    value = step_trace().add(std::move(signature), {history.back().value, value});
+void Cell::keep_earlier() {
+  if (!value) is_gradient = phase() != Phase::kForward;
+  const LateChecks* checks = step_trace().late_checks();
+  if (!checks) return;
+  // A rank that has sent its gradients takes the step with the others, or it would fall behind.
+  if (checks->has_communicated && !(is_gradient && phase() == Phase::kDifferentiating)) {
+    return earlier.reset();
   }
+  if (earlier && earlier->failed.node == checks->failed.node) return;
+  // Eager would never have made a value that was recorded after the check.
+  bool is_older = value ? value.data() || value.node->position < checks->position : is_gradient;
+  if (!is_older && !earlier) return;
+  protect();
+  earlier = {checks->failed, value};
+}
+
+void Cell::protect() {
+  if (!earlier) return;
+  auto [failed, old] = *std::exchange(earlier, std::nullopt);
+  value = step_trace().add(signature_of(kRestore, whole(layout)),
+                           {std::move(failed), old ? old : blank(whole(layout)), value});
 }
 
 void Cell::lay_out(const Geometry& view) {
@@ -204,7 +224,7 @@ void Cell::set(Value next) {
     replaced = {};
   }
   if (!pending) {
-    history.clear();
+    earlier.reset();
     replaced_layout.reset();
   }
   value = std::move(next);

@@ -1,7 +1,7 @@
 // What an xla storage points to: its current value. Tensors are views of a cell, as on CPU.
 #pragma once
 
-#include <vector>
+#include <optional>
 
 #include "trace/node.h"
 
@@ -32,11 +32,15 @@ bool matches(const Geometry& view, const Layout& layout);
 inline Geometry whole(const Layout& layout) { return {layout.dtype, layout.sizes, layout.strides}; }
 Layout flat(c10::ScalarType dtype, size_t nbytes);
 
+// Records the logical or of two 0-dim bools.
+Value either(Value a, Value b);
+
 // A cell as a tape knows it: as it was when a call that ran at once first used it.
 struct TapedCell {
   size_t nbytes;
   uint64_t serial = 0;  // Of its data. A blank cell has 0.
   Layout layout;
+  bool is_gradient = false;
   bool is_current = true;  // The cell is alive, and holds what the tape says.
 };
 
@@ -47,16 +51,16 @@ struct Cell {
   ~Cell();
 
   // Either records a node when `view` is not simply the whole of the value.
-  Value read(const Geometry& view) const;
+  Value read(const Geometry& view);
   void write(const Geometry& view, Value written);
 
   // Holds the same bytes in another layout from now on.
   void retype(const Layout& next);
 
   // Takes over as many leading bytes of `source` as fit.
-  void copy_bytes(const Cell& source);
+  void copy_bytes(Cell& source);
 
-  // Makes the pending value give way to an earlier one if a check before its write fails.
+  // Makes the pending value give way to the earlier one if a check before its write fails.
   void protect();
 
   void lay_out(const Geometry& view);  // Comes before `set`, for a value that lies in that way.
@@ -84,17 +88,21 @@ struct Cell {
   // For those who may outlive the cell, which then empties it. Made by the first to ask.
   std::shared_ptr<Cell*> handle;
 
-  // Values that were overwritten after a check, where eager would have stopped if it failed.
+  // What it held before it was overwritten after a late check, where eager would have stopped.
   struct Earlier {
-    int32_t checks;  // How many of the step's effects came before the write.
-    Value value;
+    Value failed;  // See `LateChecks`.
+    Value value;   // Null for the zeros of a new gradient.
   };
-  std::vector<Earlier> history;
+  std::optional<Earlier> earlier;
+  bool is_gradient = false;  // A backward pass has made it.
 
   int64_t pending_index = -1;  // In the step's list of cells.
   uint64_t segment = 0;        // If it is the step's present one, `taped_index` is valid.
   int32_t taped_index = 0;
   uint64_t stamp = 0;  // Scratch space, to find a cell that one call uses twice.
+
+ private:
+  void keep_earlier();
 };
 
 }  // namespace xlaplugin

@@ -39,6 +39,7 @@ class Cutter {
       graph.key.push_back(node->signature->id);
       graph.signatures.push_back(node->signature);
       graph.sites.push_back(node->site);
+      if (node->signature->effects) graph.threads.push_back(node->thread);
       graph.scalars.insert(graph.scalars.end(), node->scalars.begin(), node->scalars.end());
       for (const Value& operand : node->operands) graph.key.push_back(refer(graph, operand));
     }
@@ -88,7 +89,6 @@ class Cutter {
     }
     append(graph, outputs);
     append(graph, donated);
-    graph.donates = !donated.empty();
   }
 
   // Comes after `close`.
@@ -96,12 +96,12 @@ class Cutter {
     for (Cell* cell : cells) {
       const Data& next = *exports_[number(cell->value)];
       Data* old = cell->replaced.data();
-      if (!old || next.outcome != graph.outcome) continue;
+      if (!(old || cell->is_gradient) || next.outcome != graph.outcome) continue;
       if (!cell->handle) cell->handle = std::make_shared<Cell*>(cell);
-      bool is_read = old->walk == walk_;
+      bool is_read = old && old->walk == walk_;
       graph.overwrites.push_back({cell->handle, next.output, is_read ? old->number : -1,
                                   c10::intrusive_ptr<Data>::reclaim_copy(is_read ? nullptr : old),
-                                  cell->replaced_layout});
+                                  cell->replaced_layout, !old});
     }
   }
 
@@ -135,7 +135,7 @@ std::vector<Node*> needed_nodes(const Trace& trace, const std::vector<Value>& ro
 }
 
 void protect(std::vector<Cell*> cells) {
-  std::erase_if(cells, [](const Cell* cell) { return cell->history.empty(); });
+  std::erase_if(cells, [](const Cell* cell) { return !cell->earlier; });
   // Their own order depends on when other tensors died, and must stay out of the key.
   std::ranges::stable_sort(cells, {}, [](const Cell* cell) {
     return std::pair(cell->value.node->position, cell->value.index);
@@ -147,8 +147,7 @@ std::vector<Graph> cut_step(bool may_split) {
   Trace& trace = step_trace();
   const std::vector<Cell*> cells = trace.cells;
   int64_t length = may_split ? trace.piece_length() : 0;
-  // A piece does not see the checks of the others.
-  if (!length) protect(cells);
+  protect(cells);
   std::vector<Value> roots;
   roots.reserve(cells.size());
   for (const Cell* cell : cells) roots.push_back(cell->value);
@@ -157,6 +156,7 @@ std::vector<Graph> cut_step(bool may_split) {
   for (const Cell* cell : cells) {
     auto& data = cutter.exported(Cutter::number(cell->value));
     if (!data) data = c10::make_intrusive<Data>(cell->layout.dtype, cell->layout.sizes);
+    if (cell->value.node->bounds) set_bounds({data, 0}, bounds_of(cell->value));
     data->placement = std::max(data->placement, cell->placement);
   }
 

@@ -16,6 +16,7 @@ struct Overwrite {
   int32_t input;                  // What it held, or -1 if the graph does not read that.
   c10::intrusive_ptr<Data> data;  // What it held, in that case alone.
   std::shared_ptr<const Layout> layout;
+  bool is_new_gradient = false;  // It held nothing, and gets zeros.
 };
 
 struct Graph {
@@ -27,11 +28,11 @@ struct Graph {
   std::vector<int32_t> key;
   std::vector<std::shared_ptr<const Signature>> signatures;  // One a node.
   std::vector<int32_t> sites;                                // One a node.
+  std::vector<int32_t> threads;                              // One for each node with effects.
   std::vector<int64_t> scalars;
   std::vector<c10::intrusive_ptr<Data>> inputs;
   std::vector<c10::intrusive_ptr<Data>> outputs;  // They have no buffer until the graph is run.
   std::vector<Overwrite> overwrites;
-  bool donates = false;
   bool needs_compile = false;
   bool has_replay = false;
   std::shared_ptr<Outcome> outcome = std::make_shared<Outcome>();

@@ -11,6 +11,7 @@
 #include <memory>
 #include <unordered_map>
 
+#include "trace/bounds.h"
 #include "trace/py_ref.h"
 
 namespace xlaplugin {
@@ -35,11 +36,14 @@ struct Signature {
   bool effects = false;  // Runs even if nobody holds its results, as an index check must.
   PyRef call;            // An ATen call's `_lowering.call.Call`.
   Key access;            // A storage access, as `_lowering.storage.decode` reads it.
-  std::shared_ptr<const Plan> plan;  // Of an ATen call, for the interpreter.
+  std::shared_ptr<const Plan> plan;               // Of an ATen call, for the interpreter.
+  std::shared_ptr<const BoundsRule> bounds_rule;  // Of one with integer results, or with checks.
+  bool keeps_bounds = false;                      // An access that only moves integers.
+  mutable std::atomic<int32_t> false_alarms = 0;  // See aten/checks.cpp.
 };
 
 // The first word of a signature's `access`.
-enum Access : int64_t { kBlank, kRead, kWrite, kRestore };
+enum Access : int64_t { kBlank, kRead, kWrite, kRestore, kEither };
 
 struct Node;
 struct Data;
@@ -64,16 +68,24 @@ struct Node : c10::intrusive_ptr_target {
   std::shared_ptr<const Signature> signature;  // Null for Data.
   Values operands;
   Scalars scalars;
-  int64_t position = 0;  // In the order of recording, which is a topological order.
-  int32_t site = 0;      // The user's line, as `_base/call_sites.py` numbers it.
+  int64_t position = 0;              // In the order of recording, which is a topological order.
+  int32_t site = 0;                  // The user's line, as `_base/call_sites.py` numbers it.
+  int32_t thread = 0;                // That recorded it, if it has effects.
+  std::unique_ptr<Bounds[]> bounds;  // One for each result, or null.
 
   // Scratch space of the graph walk numbered `walk`.
   uint64_t walk = 0;
   int32_t number = 0;
 };
 
+// The error that reading an output raises.
+struct Poison {
+  PyRef error;
+  bool has_value;  // It comes from a failed check, and later steps can use it.
+};
+
 // The errors of one run, by output. Guarded by the GIL, and empty unless something failed.
-using Outcome = std::unordered_map<int32_t, PyRef>;
+using Outcome = std::unordered_map<int32_t, Poison>;
 
 // A value that needs no computing: it was uploaded or interpreted, or a run will have produced it.
 struct Data : Node {

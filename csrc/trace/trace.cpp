@@ -1,5 +1,8 @@
 #include "trace/trace.h"
 
+#include <torch/csrc/autograd/function.h>
+#include <unistd.h>
+
 #include "trace/cell.h"
 
 namespace xlaplugin {
@@ -13,10 +16,8 @@ thread_local std::vector<std::unique_ptr<Trace>> captures;
 
 thread_local Trace* own_step = nullptr;
 
-thread_local struct {
-  uint64_t cuts = 0;
-  int32_t count = 0;
-} last_check;
+// As `threading.get_native_id` gives it.
+thread_local const int32_t thread_id = gettid();
 
 // The shortest period of `ids`, from the Knuth-Morris-Pratt table of borders.
 size_t period_of(c10::ArrayRef<int32_t> ids) {
@@ -57,11 +58,12 @@ Value Trace::add(std::shared_ptr<const Signature> signature, Values operands, Sc
   ids.push_back(signature->id);
   if (signature->effects) {
     effects.push_back(node);
-    if (captures.empty() && !own_step) last_check = {cuts, static_cast<int32_t>(effects.size())};
+    node->thread = thread_id;
   }
   node->signature = std::move(signature);
   node->operands = std::move(operands);
   node->scalars = std::move(scalars);
+  derive_bounds(*node);
   return {std::move(node), 0};
 }
 
@@ -83,16 +85,31 @@ bool Trace::is_full() {
   return ids.size() >= limit;
 }
 
-int32_t Trace::checks_of_this_thread() const {
-  if (own_step) return static_cast<int32_t>(effects.size());
-  return last_check.cuts == cuts ? last_check.count : 0;
+LateChecks* Trace::late_checks() {
+  if (checks_by_thread.empty()) return nullptr;
+  auto found = checks_by_thread.find(thread_id);
+  return found == checks_by_thread.end() ? nullptr : &found->second;
+}
+
+void Trace::add_late_check(Value failed) {
+  LateChecks& checks = checks_by_thread[thread_id];
+  checks.position = failed.node->position;
+  checks.failed = checks.failed ? either(checks.failed, std::move(failed)) : std::move(failed);
+}
+
+Phase phase() {
+  if (auto fixed = step_trace().phase) return *fixed;
+  auto node = torch::autograd::get_current_node();
+  if (!node) return Phase::kForward;
+  // torch gives this number to `AccumulateGrad` alone, so that it runs as early as it can.
+  return node->sequence_nr() == UINT64_MAX ? Phase::kAccumulating : Phase::kDifferentiating;
 }
 
 void Trace::clear() {
-  ++cuts;
   continued = ids.size() >= kMaxNodes;
   ids.clear();
   effects.clear();
+  checks_by_thread.clear();
   needs_compile = has_replay = false;
   uploaded_bytes = 0;
   limit = kMaxNodes;

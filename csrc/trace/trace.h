@@ -14,6 +14,17 @@ std::mutex& trace_mutex();
 
 class StandIns;
 
+// The part that a call has in autograd. Accumulating includes the hooks that follow it.
+enum class Phase : uint8_t { kForward, kDifferentiating, kAccumulating };
+Phase phase();
+
+// The checks that one thread has left to the step's program. Threads do not stop each other.
+struct LateChecks {
+  Value failed;          // A 0-dim bool: whether any of them has.
+  int64_t position = 0;  // Of the latest.
+  bool has_communicated = false;
+};
+
 struct Trace {
   Value add(std::shared_ptr<const Signature> signature, Values operands, Scalars scalars = {});
 
@@ -23,15 +34,16 @@ struct Trace {
   // Whether a loop that never cuts has recorded or uploaded enough to need a cut now.
   bool is_full();
 
-  // How many effects there were when this thread last recorded one. Threads do not stop each other.
-  int32_t checks_of_this_thread() const;
+  // Those of the calling thread, or null.
+  LateChecks* late_checks();
+  void add_late_check(Value failed);
 
   void clear();
 
   std::vector<int32_t> ids;  // The signature of each node, dead ones included.
   std::vector<Cell*> cells;  // Live cells whose value is pending.
   std::vector<c10::intrusive_ptr<Node>> effects;
-  uint64_t cuts = 0;
+  std::unordered_map<int32_t, LateChecks> checks_by_thread;
   size_t uploaded_bytes = 0;
   size_t limit = kMaxNodes;
   bool continued = false;  // The last cut came from the limit, so this is more of a long loop.
@@ -43,6 +55,7 @@ struct Trace {
   uint64_t older_cells = 0;    // Of a capture: how many cells had been made when it began.
   bool reads_outside = false;  // It has read one of those.
 
+  std::optional<Phase> phase;     // Overrides autograd's, in a rehearsal and for a collective.
   StandIns* stand_ins = nullptr;  // Of the trace in which a graph is captured.
 
   // A segment lasts from one step end, or read of a new value, to the next. See aten/tape.h.

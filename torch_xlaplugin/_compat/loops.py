@@ -65,7 +65,7 @@ def _repeat(name: str, flat: _Flat, count: int, recomputes: bool = False) -> tup
     carry, rows, made = flat.carry, [x.unbind() for x in flat.xs], []
     for turn in range(count):
         carry, ys = flat(carry, [row[turn] for row in rows])
-        made.append(ys)
+        made.append([y.clone() for y in ys])  # A later turn may change it in place.
     if failure:  # Only now, since an error of the function's own has been raised again.
         _warn(name, failure)
     return flat.results(carry, list(map(torch.stack, zip(*made, strict=True))))

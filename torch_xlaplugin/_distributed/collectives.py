@@ -41,7 +41,7 @@ def own_group(groups: Sequence[Sequence[int]] | None) -> Group:
 def start_pending() -> None:
     """Comes before any wait on the host: a peer may be waiting for a collective that is pending."""
     # A thread that saves a checkpoint would cut the loop's step at a random point.
-    if _token is not None and threading.get_ident() == _recorder and _C.needs_cut(_token, False):
+    if _token is not None and threading.get_ident() == _recorder and _C.needs_cut(_token):
         executor.run_pending()
 
 

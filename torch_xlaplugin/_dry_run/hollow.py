@@ -66,8 +66,8 @@ class _IntegerPart(Graph):
                 values |= {v: jnp.zeros(x.shape, x.dtype) for v, x in pairs if _steers(x)}
                 if node in self.collectives:  # The token keeps the others in order.
                     values[node.results[-1]] = values[node.operands[0]]
-            elif isinstance(node.call, Restore):
-                values[node.results[0]] = values[node.operands[1]]
+            elif isinstance(node.call, Restore):  # No check fails.
+                values[node.results[0]] = values[node.operands[-1]]
             else:
                 operands = [values[value] for value in node.operands]
                 results, _ = node.call.emit(operands, scalars[node.scalars])

@@ -22,7 +22,7 @@ from torch_xlaplugin._base import settings, statistics
 from torch_xlaplugin._base.console import complain
 from torch_xlaplugin._executor import cache_keys, disk_cache, retries, signals
 from torch_xlaplugin._executor.partitioning import Target
-from torch_xlaplugin._lowering import packing, selection
+from torch_xlaplugin._lowering import denormals, packing, selection
 from torch_xlaplugin._lowering.call import Scalars
 from torch_xlaplugin._lowering.graph import Graph
 from torch_xlaplugin._runtime import client, errors
@@ -49,12 +49,13 @@ def lower(
     graph = target.graph
 
     def step(*arguments: jax.Array) -> tuple[jax.Array, ...]:
+        false = denormals.keep() if guarded else False
         scalars = list(constants)
         for indices, pack in zip(packs, arguments[len(graph.inputs) :], strict=True):
             for index, scalar in zip(indices, packing.elements(pack), strict=True):
                 scalars[index] = scalar
         outputs, failures = graph.emit(arguments, scalars, numbered=True, guarded=guarded)
-        return *outputs, jnp.stack(failures or [False])
+        return *outputs, jnp.stack(failures) | false if failures else jnp.stack([false])
 
     step.__name__ = name_of(graph)
     specs = [jax.ShapeDtypeStruct((len(pack),), graph.scalars[pack[0]]) for pack in packs]
@@ -190,8 +191,8 @@ def stop_all() -> bool:
     return False
 
 
-def finish(compiled: Future[Compiled], graph: Graph) -> Compiled:
-    """Waits for the executable, and tells a person at a terminal why the wait is long."""
+def wait_for(compiled: Future[Compiled], graph: Graph) -> None:
+    """Tells a person at a terminal why the wait is long."""
     quiet_until = time.monotonic() + QUIET_SECONDS
 
     def is_done(seconds: float) -> bool:
@@ -204,4 +205,3 @@ def finish(compiled: Future[Compiled], graph: Graph) -> Compiled:
             "Later steps and later runs will reuse it."
         )
     signals.wait(is_done)
-    return compiled.result()

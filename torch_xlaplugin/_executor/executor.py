@@ -6,6 +6,7 @@ import copy
 import sys
 import threading
 from collections import deque
+from collections.abc import Callable
 from concurrent import futures
 
 import jax
@@ -21,10 +22,10 @@ from torch_xlaplugin._executor import (
     interpreting,
     joins,
     partitioning,
+    poison,
     policy,
     programs,
     recompiles,
-    rescue,
     retries,
     shortage,
     signals,
@@ -39,14 +40,11 @@ _MAX_IN_FLIGHT = 2
 # Orders cuts and runs. Graphs wait in `_launches` only if a compile or a wait was interrupted.
 _lock = threading.RLock()
 _launches: deque[_C.Launch] = deque()
-_undos: dict[_C.Launch, list[rescue.Undo]] = {}
 _flight = Flight()
 
 # How often the program has ended a step itself, and how often it has asked for a result.
 marks = 0
 _reads = 0
-
-_stepping_thread = threading.main_thread().ident  # The last to end a step.
 
 _eager_debugging = settings.flag("XLA_USE_EAGER_DEBUG_MODE")
 _C.set_eager(_eager_debugging)
@@ -86,7 +84,6 @@ def _join_on_host(launch: _C.Launch) -> bool:
         outputs = joins.run(launch, graph)
     launch.resolve(outputs)
     _launches.popleft()
-    _undos.pop(launch, None)
     return True
 
 
@@ -102,7 +99,6 @@ def _interpret(launch: _C.Launch) -> bool:
         _launches.popleft()
         raise programs.RefusedError from error
     _launches.popleft()
-    _undos.pop(launch, None)
     return True
 
 
@@ -110,11 +106,6 @@ def _start(launch: _C.Launch) -> None:
     if _interpret(launch) if _C.interprets() else _join_on_host(launch):
         return
     _flight.wait(leaving=_MAX_IN_FLIGHT - 1)
-    if launch.donates and _flight.may_spoil(launch):
-        # The wait is to keep copies of the state, which a step with collectives never does.
-        known = programs.known(launch.key)
-        if not known or known.graph.spoilage.keeps_state:
-            _flight.wait()
     inputs = request = None
     if placements.is_sharded():
         with jax.enable_x64(True), _as_refusal:
@@ -134,24 +125,21 @@ def _start(launch: _C.Launch) -> None:
         spared = {}
         if not (arguments := bundling and launch.bundled_inputs(bundling.inputs)):
             inputs = launch.inputs() if inputs is None else inputs
-            spared = rescue.spared(graph, launch, inputs)
+            spared = poison.spared(graph, launch, inputs)
             arguments = program.target.arguments(launch, inputs)
         program.target.announce(executable)
         started = events.now()
         outputs = program.target.start(executable, [*arguments, *program.pack(bits)])
-        undos = _undos.pop(launch, [])
         if spared:
             outputs = bundling.taken_apart(outputs) if bundling else outputs
             launch.resolve([spared.get(index, output) for index, output in enumerate(outputs)])
-            _flight.report(next(iter(launch.input_errors().values())), undos)
-            undos = []
+            _flight.report(next(iter(launch.input_errors().values())))
         elif bundling:
             launch.resolve(outputs[1:], bundling.bundles(outputs))
         else:
             launch.resolve(outputs)
         _launches.popleft()
-        run = Run(launch, program, outputs[-1], started, _eager_debugging, undos, set(spared))
-        _flight.add(run)
+        _flight.add(Run(launch, program, outputs[-1], started, set(spared)))
     if events.listeners:
         events.emit(Kind.DISPATCH, started, program=program, replayed=launch.has_replay)
     statistics.count("ExecuteComputation")
@@ -174,8 +162,6 @@ def _refuse(launch: _C.Launch, error: Exception) -> None:
     for output in range(len(graph.outputs)):
         if output not in kept:
             launch.poison(output, error)
-    for undo in _undos.pop(launch, []):
-        undo.action()
 
 
 def _start_all() -> None:
@@ -201,25 +187,18 @@ def _start_all() -> None:
         retries.warn()
 
 
-def _note_if_idle() -> bool:
+def _note_if_idle() -> None:
     if _flight.is_idle():
         _C.note_no_runs()
-    return not _flight.has_unreported()
 
 
 def _cut(may_split: bool, ends_segment: bool = True) -> None:
-    global _stepping_thread
     client.device()
     if _C.is_capturing_graph():
         return
-    if not may_split:
-        _stepping_thread = threading.get_ident()
 
     def cut_and_start() -> None:
-        count = len(_launches)
         _C.cut(_launches, may_split)
-        if (undos := rescue.take_undos()) and len(_launches) > count:
-            _undos[_launches[-1]] = undos
         _start_all()
         if ends_segment and (tape := _C.end_segment()):
             interpreting.note(tape)
@@ -237,16 +216,14 @@ def segment_ended(tape: _C.Tape) -> None:
 @torch.compiler.disable
 @observed(Kind.FLUSH)
 def catch_up() -> bool:
-    """For a call that runs at once and needs earlier results. Says whether all have gone well."""
+    """For a call that runs at once and needs earlier results. False if one of them has failed."""
     _flight.wait()
-    is_sound = _note_if_idle()
+    earlier = _flight.count_unreported()
     _cut(may_split=True, ends_segment=False)
     _flight.wait()
-    # A failure of this very step stops it here, as in eager. Halfway through an optimizer's step,
-    # though, there would be counts on the host that nobody takes back.
-    if is_sound and not vars(rescue.in_optimizer):
-        _flight.raise_unreported()
-    return _note_if_idle()
+    _note_if_idle()
+    # Raising here could leave an optimizer with half of its state made.
+    return _flight.count_unreported() == earlier
 
 
 @torch.compiler.disable
@@ -261,9 +238,17 @@ def run_pending(may_split: bool = True) -> None:
 @torch.compiler.disable
 @observed(Kind.FULL)
 def cut_full_trace() -> None:
+    # The rest of the step would not know that a check of this part has failed.
+    waits = _eager_debugging or _C.has_late_checks()
     run_pending()
-    if _eager_debugging:
-        wait()
+    if waits:
+        wait(at_call=eager_mode or _eager_debugging)
+
+
+@torch.compiler.disable
+@observed(Kind.READ)
+def raise_failed_checks() -> None:
+    _run_and_wait(at_call=True)
 
 
 @torch.compiler.disable
@@ -281,14 +266,14 @@ def mark_step() -> None:
 
 @torch.compiler.disable
 @observed(Kind.SYNCHRONIZE)
-def wait() -> None:
+def wait(at_call: bool = False) -> None:
     """Returns when every run that was started has finished and its metrics are recorded."""
     client.device()
     with _lock:
         if _launches:
             signals.holding(_start_all)
     _flight.wait()
-    _flight.raise_unreported()
+    _flight.raise_unreported(at_call)
     _note_if_idle()
 
 
@@ -300,8 +285,28 @@ def finish_compiles() -> None:
         return
     with _lock, _C.HeldSignals():
         policy.give_head_start()
+        policy.skip_to_programs()
     for compiled in compiler.running.copy():
         signals.wait(lambda seconds: futures.wait([compiled], seconds).done)  # noqa: B023
+
+
+def set_flush_denormal(theirs: Callable[[bool], bool], mode: bool) -> bool:
+    """What has been recorded so far runs as it would have before the change."""
+    if client.is_started() and not client.is_forked():
+        run_pending()
+        settle()
+    is_supported = theirs(mode)
+    _C.follow_denormal_mode()
+    return is_supported
+
+
+@torch.compiler.disable
+def note_seeding() -> None:
+    if _C.interprets() and not client.is_forked():
+        if torch.backends.cudnn.deterministic:
+            run_pending()
+        with _lock:
+            policy.note_seeding()
 
 
 def settle() -> None:
@@ -309,11 +314,11 @@ def settle() -> None:
     _flight.wait()
 
 
-def _run_and_wait() -> None:
+def _run_and_wait(at_call: bool = False) -> None:
     global _reads
     _reads += 1
     run_pending()
-    wait()
+    wait(at_call)
 
 
 @torch.compiler.disable
@@ -347,8 +352,7 @@ def buffer_of(whole: torch.Tensor) -> jax.Array | np.ndarray:
     """The finished value of a tensor that is the whole of its cell."""
     if _C.is_capturing_graph():
         refuse_read()
-    # A logging thread that ran pending index checks would cut the loop's step at a random point.
-    if _C.needs_cut(whole, threading.get_ident() == _stepping_thread):
+    if _C.needs_cut(whole) or _C.has_late_checks():
         _run_and_wait()
     else:
         wait()
@@ -377,7 +381,5 @@ def _shut_down() -> None:
         return
     _flight.close()
     _C.stop_releasing()
-    try:
-        _flight.raise_unreported()
-    except Exception as error:
+    if error := _flight.first_unreported():
         complain(f"a step failed and was never read: {error}")

@@ -4,8 +4,7 @@ import copy
 import ctypes
 import queue
 import threading
-from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
 import jax
@@ -13,9 +12,8 @@ import numpy as np
 
 from torch_xlaplugin._base import call_sites, events, statistics
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._executor import signals
+from torch_xlaplugin._executor import poison, signals
 from torch_xlaplugin._executor.programs import Event, Program
-from torch_xlaplugin._executor.rescue import Undo
 from torch_xlaplugin._lowering.checks import Check
 from torch_xlaplugin._lowering.platforms.cpu import aten_calls
 from torch_xlaplugin._runtime import errors, peers
@@ -23,6 +21,7 @@ from torch_xlaplugin._runtime import errors, peers
 # After so long with no run, the CPU's working memory goes back to the system.
 IDLE_SECONDS = 2
 _RUNS_TO_SETTLE = 3
+_ADVICE = "\nThe step ran asynchronously. Set XLA_USE_EAGER_DEBUG_MODE=1 to raise at the call."
 
 
 class Run(NamedTuple):
@@ -30,30 +29,31 @@ class Run(NamedTuple):
     program: Program
     status: jax.Array  # Ready when the whole run is.
     started_ns: int
-    eager: bool
-    undos: Sequence[Undo]
     spared: Collection[int]  # Outputs that hold what they would have overwritten.
 
 
-def _failed_check(operator: str, check: Check, site: int, eager: bool) -> Exception:
-    advice = "\nThe step ran asynchronously. Set XLA_USE_EAGER_DEBUG_MODE=1 to raise at the call."
+class _Unreported(NamedTuple):
+    error: Exception
+    run: int  # Counted from 1.
+    thread: int | None = None  # That made the call whose check has failed. Others are not told.
+
+
+def _failed_check(operator: str, check: Check, site: int) -> Exception:
     # A loop's check names the operator inside it.
     subject = "" if check.message.startswith("aten::") else f"{operator} "
     where = f"{subject}{check.message}, recorded at {call_sites.decode(site).line}."
     if check.message == aten_calls.FAILED:
         where += f" {_C.kernel_error(operator)}"
-    return check.error(where if eager else where + advice)
+    return check.error(where + _ADVICE)
 
 
 class Flight:
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[Run | None] = queue.SimpleQueue()
         self._changed = threading.Condition()
-        self._started = self._finished = 0
+        self._started = self._finished = self._awaited = 0
         self._last_end_ns = 0
-        self._unreported: deque[Exception] = deque()
-        self._due: deque[Undo] = deque()
-        self._last: tuple[_C.Launch, frozenset[int]] | None = None
+        self._unreported: list[_Unreported] = []  # Guarded by `_changed`.
         self._watcher: threading.Thread | None = None
 
     def add(self, run: Run) -> None:
@@ -63,21 +63,11 @@ class Flight:
             self._watcher = threading.Thread(target=self._watch, name="xla-watch", daemon=True)
             self._watcher.start()
         self._started += 1
-        self._last = run.launch, run.program.graph.spoilage.exposed
         self._queue.put(run)
 
-    def may_spoil(self, launch: _C.Launch) -> bool:
-        """Whether the latest run is unfinished, and might spoil an input of `launch`."""
-        if self._last is None or self._finished == self._started:
-            return False
-        earlier, exposed = self._last
-        if earlier.input_errors():
-            return True
-        return bool(exposed) and not exposed.isdisjoint(launch.taken_from(earlier))
-
-    def report(self, error: Exception, undos: Sequence[Undo]) -> None:
-        self._due += undos
-        self._unreported.append(error)
+    def report(self, error: Exception, thread: int | None = None) -> None:
+        with self._changed:
+            self._unreported.append(_Unreported(error, self._finished + 1, thread))
 
     def wait(self, leaving: int = 0) -> None:
         """Returns once at most `leaving` of the runs started so far are unfinished."""
@@ -88,18 +78,33 @@ class Flight:
                 signals.wait(lambda s: self._changed.wait_for(lambda: self._finished >= target, s))
             if events.listeners:
                 events.emit(events.Kind.WAIT, begun)
+        self._awaited = max(self._awaited, target)
 
-    def raise_unreported(self) -> None:
-        """Raises the first error since the last call. Later ones stay with their tensors."""
-        if self._unreported:
-            error = self._unreported[0]
-            self._unreported.clear()
-            while self._due:
-                self._due.popleft().action()
-            raise copy.copy(error)  # The stored one must never gather a traceback.
+    def _of_this_thread(self) -> list[_Unreported]:
+        return [e for e in self._unreported if e.thread in (None, threading.get_native_id())]
 
-    def has_unreported(self) -> bool:
-        return bool(self._unreported)
+    def raise_unreported(self, at_call: bool = False) -> None:
+        """Raises this thread's first error since the last call. Others stay with their tensors.
+
+        Only runs that have been waited for count, so that timing does not decide where it raises.
+        """
+        if not self._unreported:
+            return
+        with self._changed:
+            due = [each for each in self._of_this_thread() if each.run <= self._awaited]
+            self._unreported = [each for each in self._unreported if each not in due]
+        if due:
+            error = copy.copy(due[0].error)  # The stored one must never gather a traceback.
+            if at_call and due[0].thread:
+                error.args = (str(error).removesuffix(_ADVICE),)
+            raise error
+
+    def count_unreported(self) -> int:
+        return len(self._of_this_thread())
+
+    def first_unreported(self) -> Exception | None:
+        """Of any thread."""
+        return next((each.error for each in self._unreported), None)
 
     def is_idle(self) -> bool:
         return self._finished == self._started and not self._unreported
@@ -120,7 +125,10 @@ class Flight:
 
     def _watch(self) -> None:
         while run := self._next():
-            self._retire(run)
+            try:
+                self._retire(run)
+            except Exception as error:  # If this thread ended, every later read would wait for it.
+                self.report(error)
             del run
             with self._changed:
                 self._finished += 1
@@ -137,30 +145,38 @@ class Flight:
         except Exception as error:
             is_own_message = graph.collectives and not launch.input_errors()
             failure = errors.translated(peers.explained(error) if is_own_message else error)
+        end, inherited = events.now(), launch.input_errors()
+        if failure is not None:
+            launch.fail(failure)
+            if not inherited:
+                self.report(failure)
+        else:
+            for output, cause in poison.spread(graph, inherited, {}) if inherited else ():
+                if output not in run.spared:
+                    launch.poison(output, cause)
+            if graph.checks and any(status.tobytes()):
+                self._note_failed_checks(run, status)
+        self._account(run, end)
+
+    def _note_failed_checks(self, run: Run, status: np.ndarray) -> None:
+        launch, graph, sites = run.launch, run.program.graph, run.launch.sites
+        threads = dict(zip(dict(graph.checks), launch.threads, strict=True))
+        errors: dict[int, Exception] = {}
+        for (node, check), failed in zip(graph.checks, status, strict=True):
+            if failed and node not in errors:
+                errors[node] = _failed_check(graph.nodes[node].call.name, check, sites[node])
+                self.report(errors[node], threads[node])
+        for output, cause in poison.spread(graph, {}, errors):
+            launch.poison(output, cause, has_value=True)
+
+    def _account(self, run: Run, end: int) -> None:
         # The device takes runs in order, so this one began no earlier than the last one ended.
-        end = events.now()
         begun, self._last_end_ns = max(run.started_ns, self._last_end_ns), end
         statistics.sample("ExecuteTime", end - begun)
-        run.program.run_times.append(end - begun)
-        if len(run.program.run_times) == _RUNS_TO_SETTLE and run.program.is_large:
+        run.program.runs += 1
+        if run.program.runs == _RUNS_TO_SETTLE and run.program.is_large:
             ctypes.CDLL(None).malloc_trim(0)  # Of what the interpreter and the first uploads left.
         if events.listeners:
             events.publish(
-                Event(events.Kind.RUN, begun, end, program=run.program, sites=launch.sites)
+                Event(events.Kind.RUN, begun, end, program=run.program, sites=run.launch.sites)
             )
-        inherited = launch.input_errors()
-        if failure is not None:
-            launch.fail(failure)
-            self._unreported += [] if inherited else [failure]
-        elif inherited or (graph.checks and any(status.tobytes())):
-            own: dict[int, Exception] = {}
-            sites = launch.sites
-            for (node, check), failed in zip(graph.checks, status, strict=False):
-                if failed and node not in own:
-                    name = graph.nodes[node].call.name
-                    own[node] = _failed_check(name, check, sites[node], run.eager)
-            for output, cause in graph.spoilage.spread(inherited, own):
-                if output not in run.spared:
-                    launch.poison(output, cause)
-            self._due += (u for u in run.undos if graph.spoilage.stops_before(u.checks, own))
-            self._unreported += own.values()

@@ -18,7 +18,7 @@ def note(tape: _C.Tape) -> None:
             values["new"] = f"{rare[0]} of {', '.join(map(str, rare[1])) or 'no tensor'}"
             stack = (call_sites.decode(rare[2]).line,)
         # The calls were spread over the segment, so this span only has their total length.
-        begun = events.now() - tape.all.spent_ns + tape.waited_ns
+        begun = events.now() - tape.spent_ns + tape.waited_ns
         events.emit(events.Kind.INTERPRET, begun, values=values, stack=stack)
 
 
@@ -28,7 +28,7 @@ def run(launch: _C.Launch, why: str) -> bool:
     if not launch.interpret():
         return False
     spent = events.now() - begun
-    policy.interpreted(launch, spent)
+    policy.interpreted(launch)
     statistics.sample("ExecuteTime", spent)
     statistics.count("ExecuteComputation")
     statistics.count("InterpretedRun")

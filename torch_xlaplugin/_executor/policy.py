@@ -1,20 +1,23 @@
 """When work that is being interpreted gets compiled, under `XLA_EXECUTION=auto`.
 
 A new call runs at once. Calls that keep coming in one order are *heated*: from then on they are
-recorded. The graph that they form is interpreted until its program, compiled in the background, is
-ready. Like a skier who buys once the rent has reached the price, we heat and compile when the time
-spent interpreting has reached the likely cost. Only a script that ends or captures its own steps
-gets them compiled sooner, since it has asked for that.
+recorded. The graph that they form is interpreted while its program is compiled in the background.
+We heat and compile when the work spent interpreting has reached the likely cost of a compile. Only
+a script that ends or captures its own steps gets them compiled sooner, since it has asked for that.
+
+A program differs from the interpreter in its last bits, so the step at which it takes over must
+follow from the script alone. Work is therefore estimated from shapes, in csrc/aten/work.cpp. No
+decision here may depend on a clock, on the disk cache, or on whether a compile has finished.
 """
 
 import dataclasses
 import functools
-import math
 import warnings
 from collections import OrderedDict, deque
 from concurrent.futures import Future
 
 import numpy as np
+import torch
 
 from torch_xlaplugin._base import events
 from torch_xlaplugin._base.extension import _C
@@ -24,14 +27,16 @@ NEW = "it is new"
 RARE = "it has not yet run for as long as a compile would take"
 COMPILING = "its program is being compiled"
 FAILED = "its compile failed"
-SLOWER = "its program is slower"
 ASKED = "XLA_EXECUTION is interpret"
+DETERMINISTIC = "deterministic algorithms have been asked for"
 
 # Tracing holds the GIL, so the first steps of a script show their results before it starts.
 STEPS_BEFORE_A_HEAD_START = 3
 HEAD_STARTS = 6  # After so many, a step gets one only by coming three times in a row.
 _MAX_REMEMBERED = 1024
 _MAX_SEGMENTS_IN_A_STEP = 8
+# The share of a compile's cost that is interpreted after its start. Then the step waits for it.
+_OVERLAP = 0.125
 
 
 def cost_ns(operators: int) -> float:
@@ -44,34 +49,78 @@ class _Record:
     """Of a stretch of calls, or of a graph."""
 
     runs: int = 0
-    spent_ns: int = 0
-    fastest_ns: float = math.inf
+    work_ns: int = 0
     scalars: np.ndarray | None = None  # Of an earlier run, which tell those that vary.
-    verdict: str = ""  # Why it stays interpreted for good.
+    is_promoted: bool = False  # Its compile has been started, or would have been.
+    has_failed: bool = False  # Its compile has, so it stays interpreted.
 
-    def add(self, spent_ns: int) -> None:
-        self.runs, self.spent_ns = self.runs + 1, self.spent_ns + spent_ns
-        self.fastest_ns = min(self.fastest_ns, spent_ns)
+    def add(self, work_ns: int) -> None:
+        self.runs, self.work_ns = self.runs + 1, self.work_ns + work_ns
 
     def pays(self, operators: int) -> bool:
-        return self.runs > 2 and self.spent_ns >= cost_ns(operators)
+        return self.runs > 2 and self.work_ns >= cost_ns(operators)
 
 
-_records: OrderedDict[int | bytes, _Record] = OrderedDict()
-_owed: deque[int] = deque(
-    maxlen=8
-)  # The sizes of heated stretches, whose graphs have paid already.
-_steps: deque[list[_C.Tape | _C.Launch]] = deque([[], [], []], maxlen=3)  # The last is unfinished.
-_marks = 0
-_repeats = 0  # How many steps in a row have been like the one before.
-_head_starts = 0
+_Work = _C.Tape | _C.Launch
+
+
+@dataclasses.dataclass
+class _History:
+    records: OrderedDict[int | bytes, _Record] = dataclasses.field(default_factory=OrderedDict)
+    # The sizes of heated stretches, whose graphs have paid already.
+    owed: deque[int] = dataclasses.field(default_factory=lambda: deque(maxlen=8))
+    # The last is unfinished.
+    steps: deque[list[_Work]] = dataclasses.field(default_factory=lambda: deque([[], [], []], 3))
+    marks: int = 0
+    repeats: int = 0  # How many steps in a row have been like the one before.
+    head_starts: int = 0
+    work_ns: int = 0  # All that has been interpreted.
+    # By the key of a graph that is being compiled, the `work_ns` at which its program takes over.
+    switches: dict[bytes, float] = dataclasses.field(default_factory=dict)
+    is_repeatable: bool = False  # Whether `cudnn.deterministic` was set when it began.
+
+    def is_compiling(self) -> bool:
+        self.switches = {key: due for key, due in self.switches.items() if due > self.work_ns}
+        return bool(self.switches)
+
+
+_history = _History()
+
+
+def _start_afresh() -> None:
+    """What follows is compiled just as it would be in a new process."""
+    global _history
+    _history = _History(is_repeatable=torch.backends.cudnn.deterministic)
+    _C.cool()
+
+
+def note_seeding() -> None:
+    """Under `cudnn.deterministic`, each seeded run starts as the first one did."""
+    _history.is_repeatable = False
+    _reason_never_to_compile()
+
+
+def skip_to_programs() -> None:
+    """For a script that waits for all compiles."""
+    _history.switches.clear()
+
+
+def _reason_never_to_compile() -> str:
+    if execution.current != "auto":
+        return ASKED
+    # A script may seed first and set the flag afterwards.
+    if torch.backends.cudnn.deterministic and not _history.is_repeatable:
+        _start_afresh()
+    # That promises equal results for equal operands, which only one way of running can keep.
+    return DETERMINISTIC if torch.are_deterministic_algorithms_enabled() else ""
 
 
 def _record(key: int | bytes) -> _Record:
-    if len(_records) >= _MAX_REMEMBERED and key not in _records:
-        _records.popitem(last=False)
-    record = _records.get(key) or _records.setdefault(key, _Record())
-    _records.move_to_end(key)
+    records = _history.records
+    if len(records) >= _MAX_REMEMBERED and key not in records:
+        records.popitem(last=False)
+    record = records.get(key) or records.setdefault(key, _Record())
+    records.move_to_end(key)
     return record
 
 
@@ -81,8 +130,13 @@ def _announce(begun: int, program: programs.Program, compiled: Future) -> None:
 
 
 def _compile(launch: _C.Launch, seen: np.ndarray | None) -> None:
-    known = programs.known(launch.key)
-    if not (known and known.accepts(launch.scalars)):
+    known, record = programs.known(launch.key), _record(launch.key)
+    is_missing = not (known and known.accepts(launch.scalars))
+    # A repeated run finds the programs of the first, and has to switch at the same steps.
+    if not record.is_promoted or (is_missing and not _history.is_repeatable):
+        _history.switches[launch.key] = _history.work_ns + _OVERLAP * cost_ns(len(launch))
+    record.is_promoted = True
+    if is_missing:
         begun, program = (
             events.now(),
             programs.start(launch, None, launch.scalars if seen is None else seen),
@@ -92,73 +146,74 @@ def _compile(launch: _C.Launch, seen: np.ndarray | None) -> None:
 
 def _heat(tape: _C.Tape, part: _C.Stretch) -> None:
     tape.heat(part)
-    _owed.append(part.calls)
+    _history.owed.append(part.calls)
 
 
 def _claim(operators: int) -> bool:
     """Whether a graph of this size has been paid for. It is so only once."""
-    if found := next((calls for calls in _owed if calls <= 2 * operators), 0):
-        _owed.remove(found)
+    if found := next((calls for calls in _history.owed if calls <= 2 * operators), 0):
+        _history.owed.remove(found)
     return bool(found)
 
 
-def _keep_for_a_head_start(work: _C.Tape | _C.Launch) -> None:
-    if len(_steps[-1]) <= _MAX_SEGMENTS_IN_A_STEP:
-        _steps[-1].append(work)
+def _keep_for_a_head_start(work: _Work) -> None:
+    if len(_history.steps[-1]) <= _MAX_SEGMENTS_IN_A_STEP:
+        _history.steps[-1].append(work)
 
 
 def ran_at_once(tape: _C.Tape) -> str:
     """Takes note of a segment, and says why it was not compiled."""
-    if execution.current != "auto":
-        return ASKED
+    if why := _reason_never_to_compile():
+        return why
+    _history.work_ns += tape.all.work_ns
     # Next to a node that has to be compiled, other calls would only cause a second compile.
     if not tape.needs_compile:
         _keep_for_a_head_start(tape)
         for stretch in tape.stretches:
-            (record := _record(stretch.hash)).add(stretch.spent_ns)
-            if record.pays(stretch.calls) and not compiler.running:
-                del _records[stretch.hash]
+            (record := _record(stretch.hash)).add(stretch.work_ns)
+            if record.pays(stretch.calls) and not _history.is_compiling():
+                del _history.records[stretch.hash]
                 _heat(tape, stretch)
     return NEW if events.listeners and tape.first_rare() else RARE
 
 
 def reason_to_interpret(launch: _C.Launch) -> str:
     """Empty if the graph has a program that should run. This may start its compile."""
-    if execution.current != "auto":
-        return ASKED
-    record, program = _record(launch.key), programs.known(launch.key)
-    if record.verdict:
-        return record.verdict
+    if why := _reason_never_to_compile():
+        return "" if why is DETERMINISTIC and launch.has_replay else why
+    record = _record(launch.key)
+    if record.has_failed:
+        return FAILED
+    if not record.is_promoted:
+        size = len(launch)
+        if _history.is_compiling() or not (
+            launch.has_replay or record.pays(size) or (record.runs and _claim(size))
+        ):
+            _keep_for_a_head_start(launch)
+            record.scalars = launch.scalars
+            return RARE
+    elif _history.switches.get(launch.key, 0) > _history.work_ns:
+        return COMPILING
+    _compile(launch, record.scalars)  # Again, if a number that was a constant has changed.
+    if _history.switches.get(launch.key, 0) > _history.work_ns:
+        return COMPILING
+    program = programs.known(launch.key)
     if program and not program.executable:
-        if not program.compiled.done():
-            return COMPILING
+        compiler.wait_for(program.compiled, program.graph)
         if error := program.compiled.exception():
-            record.verdict = FAILED
+            record.has_failed = True
             message = f"A step stays interpreted, since its compile failed: {error}"
             warnings.warn(message, stacklevel=2)
             return FAILED
-    if program and program.accepts(launch.scalars):
-        times = program.run_times
-        if len(times) == times.maxlen and record.fastest_ns < math.inf:
-            record.verdict = SLOWER if min(times) > 2 * record.fastest_ns else ""
-            record.fastest_ns = math.inf
-        return record.verdict
-    size, is_free = len(launch), not compiler.running
-    if program or (
-        is_free and (launch.has_replay or record.pays(size) or (record.runs and _claim(size)))
-    ):
-        _compile(launch, record.scalars)
-        return COMPILING
-    _keep_for_a_head_start(launch)
-    record.scalars = launch.scalars
-    return RARE
+    return ""
 
 
-def interpreted(launch: _C.Launch, spent_ns: int) -> None:
-    _record(launch.key).add(spent_ns)
+def interpreted(launch: _C.Launch) -> None:
+    _record(launch.key).add(work_ns := launch.work_ns)
+    _history.work_ns += work_ns
 
 
-def _identity(work: _C.Tape | _C.Launch) -> int | bytes:
+def _identity(work: _Work) -> int | bytes:
     return work.key if isinstance(work, _C.Launch) else work.all.hash
 
 
@@ -171,15 +226,16 @@ def _rehearsed(tape: _C.Tape) -> _C.Launch | None:
 
 def give_head_start() -> None:
     """Compiles the latest step that the script has ended."""
-    global _head_starts
-    before, latest = {_identity(work): work for work in _steps[0]}, _steps[1]
-    if execution.current != "auto" or not 0 < len(latest) <= _MAX_SEGMENTS_IN_A_STEP:
+    if _reason_never_to_compile():
+        return
+    before, latest = {_identity(work): work for work in _history.steps[0]}, _history.steps[1]
+    if not 0 < len(latest) <= _MAX_SEGMENTS_IN_A_STEP:
         return
     is_owed = isinstance(latest[0], _C.Launch) and _claim(len(latest[0]))
-    if _head_starts >= HEAD_STARTS and _repeats < 2 and not is_owed:
+    if _history.head_starts >= HEAD_STARTS and _history.repeats < 2 and not is_owed:
         return
-    _steps[0], _steps[1] = [], []
-    _head_starts += not is_owed
+    _history.steps[0], _history.steps[1] = [], []
+    _history.head_starts += not is_owed
     is_partial = any(isinstance(work, _C.Tape) and work.recorded for work in latest)
     for work in latest:
         twin = before.get(_identity(work))
@@ -193,19 +249,21 @@ def give_head_start() -> None:
             other = _rehearsed(twin) if isinstance(twin, _C.Tape) else None
             _compile(launch, other.scalars if other and other.key == launch.key else None)
             _claim(len(launch))
-            _record(launch.key).fastest_ns = work.all.spent_ns
 
 
 def has_unmarked_work() -> bool:
-    return bool(_steps[-1])
+    return bool(_history.steps[-1])
 
 
 def step_marked() -> None:
-    global _marks, _repeats
     if has_unmarked_work():
-        _marks += 1
-        _steps.append([])
-        is_like = list(map(_identity, _steps[0])) == list(map(_identity, _steps[1]))
-        _repeats = _repeats + 1 if is_like else 0
-        if _marks > STEPS_BEFORE_A_HEAD_START and _repeats and not compiler.running:
+        _history.marks += 1
+        _history.steps.append([])
+        is_like = list(map(_identity, _history.steps[0])) == list(map(_identity, _history.steps[1]))
+        _history.repeats = _history.repeats + 1 if is_like else 0
+        if (
+            _history.marks > STEPS_BEFORE_A_HEAD_START
+            and _history.repeats
+            and not _history.is_compiling()
+        ):
             give_head_start()

@@ -2,11 +2,12 @@
 
 import functools
 import gc
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from jax.stages import Compiled, Lowered
 
 from torch_xlaplugin._base import events, statistics
@@ -14,6 +15,7 @@ from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._executor import compiler, partitioning, recompiles
 from torch_xlaplugin._lowering.call import FLOAT, INT
 from torch_xlaplugin._lowering.graph import Graph
+from torch_xlaplugin._lowering.platforms.cpu import denormals
 from torch_xlaplugin._lowering.printing import node_sites
 from torch_xlaplugin._runtime import client
 
@@ -64,13 +66,16 @@ class Program:
         self._bits = bits = launch.scalars
         varies = np.zeros(len(bits), bool) if seen is None else bits != seen
         varies[graph.varying] = True
+        is_float = np.array([dtype == FLOAT for dtype in graph.scalars], bool)
+        # XLA may round otherwise with a constant, and a second run would not start with them.
+        if torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic:
+            varies |= is_float
         self._revision: int = earlier._revision + 1 if earlier else 0
         if earlier:
             varies |= earlier._varies | (bits != earlier._bits) | (self._revision > _MAX_REVISIONS)
         self._varies: np.ndarray = varies
         self._fixed: np.ndarray = np.flatnonzero(~varies)
         self._fixed_bits = bits[self._fixed].tobytes()
-        is_float = np.array([dtype == FLOAT for dtype in graph.scalars], bool)
         packs = (
             (np.flatnonzero(varies & is_float), FLOAT),
             (np.flatnonzero(varies & ~is_float), INT),
@@ -83,7 +88,7 @@ class Program:
         fixed = earlier._fixed.tolist() if earlier else []
         self.change = recompiles.note(graph, self.sites, self.constants, fixed)
 
-        self.run_times: deque[int] = deque(maxlen=16)
+        self.runs = 0
         self.executable: Compiled | None = None  # From its first run on.
         self.is_large = False  # Whether each run allocates much of the host's memory.
         packed = [indices for indices, _ in self._packs]
@@ -169,6 +174,8 @@ def find(
     launch: _C.Launch, bits: np.ndarray, request: partitioning.Request | None
 ) -> tuple[Program, Compiled]:
     """The program of a launch and its executable, compiled now if need be."""
+    if client.platform().hardware.is_host and not _C.has_denormal_mode():
+        denormals.set_threads(client.device())
     key = launch.key, request
     program = _programs.get(key)
     begun = None
@@ -181,7 +188,8 @@ def find(
     if program.executable:
         return program, program.executable
     try:
-        executable = compiler.finish(program.compiled, program.graph)
+        compiler.wait_for(program.compiled, program.graph)
+        executable = program.compiled.result()
     except Exception as error:
         if not program.compiled.done() or program.compiled.exception() is not error:
             raise

@@ -48,7 +48,8 @@ def _overwritten(graph: Graph, value: int) -> int | None:
         if node.call.kind != storage.WRITE:
             return None
         return node.operands[isinstance(node.call, storage.Restore)]
-    for write, result in zip(node.call.writes[::-1], node.results[::-1], strict=False):
+    results = node.results[: -1 if node.call.checks else None]  # The last is then a flag.
+    for write, result in zip(node.call.writes[::-1], results[::-1], strict=False):
         if result == value and write.operand in node.call.reads and not write.resize:
             return node.operands[node.call.reads.index(write.operand)]
     return None

@@ -16,6 +16,7 @@ from jax import Array, lax
 from jax.interpreters import mlir
 from jax.stages import Lowered, Wrapped
 
+from torch_xlaplugin._lowering import denormals
 from torch_xlaplugin._lowering.selection import Replaceable, replaceable
 
 
@@ -52,7 +53,14 @@ def _rule(piece: Replaceable) -> Any:
     return lower
 
 
-RULES: tuple[Any, ...] = ((lax.div_p, _rule(quotient)), (lax.sqrt_p, _rule(root)))
+_PIECES = {
+    lax.div_p: quotient,
+    lax.sqrt_p: root,
+    lax.exp_p: denormals.exp,
+    lax.log_p: denormals.log,
+    lax.rsqrt_p: denormals.rsqrt,
+}
+RULES: tuple[Any, ...] = tuple((primitive, _rule(piece)) for primitive, piece in _PIECES.items())
 
 
 def lower(

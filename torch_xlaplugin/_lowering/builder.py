@@ -11,7 +11,7 @@ import torch
 from torch._ops import OpOverload
 
 from torch_xlaplugin._lowering import checks, decompositions, handwritten, schemas
-from torch_xlaplugin._lowering.call import Body, Call, Results, Values, Write, fit
+from torch_xlaplugin._lowering.call import Body, Call, Results, Values, Write, fit, is_deterministic
 from torch_xlaplugin._lowering.inference import Objection, infer
 from torch_xlaplugin._lowering.registry import DECOMPOSITIONS, LOWERINGS, has_kernel
 from torch_xlaplugin._lowering.specs import (
@@ -190,7 +190,7 @@ def call_of(
     op: OpOverload, arguments: Arguments, body: Body, layouts: list[Returned] | None
 ) -> Call:
     precision = handwritten.current_precision() if uses_precision(op) else None
-    modes = torch.get_default_dtype(), precision, torch.are_deterministic_algorithms_enabled()
+    modes = torch.get_default_dtype(), precision, is_deterministic(op._schema.name)
     key = op, repr(arguments), repr(layouts), modes
     # Nearly every schedule changes the learning rate, and to find that out would cost a compile.
     rates = [v for a, v in zip(op._schema.arguments, arguments, strict=True) if a.name == "lr"]

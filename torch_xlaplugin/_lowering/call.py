@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from torch_xlaplugin._lowering import checks
+from torch_xlaplugin._lowering import bounds, checks
 from torch_xlaplugin._lowering.specs import (
     Arguments,
     Layout,
@@ -26,9 +27,12 @@ from torch_xlaplugin._lowering.specs import (
 
 FLOAT = np.dtype(np.float64)
 INT = np.dtype(np.int64)
+FLAG = jax.ShapeDtypeStruct((), np.bool_)
 
 # Traced where they vary between runs, and otherwise constants.
 Scalars = Sequence[Array | np.generic]
+
+_MAY_CONVOLVE = re.compile("convolution|::region|::call_jax")
 
 _ids = itertools.count(1)
 _needed: ContextVar[list[object]] = ContextVar("needed")
@@ -37,6 +41,13 @@ _needed: ContextVar[list[object]] = ContextVar("needed")
 def keep_alive(value: object) -> None:
     """For a lowering that will look `value` up again whenever its call is traced."""
     _needed.get().append(value)
+
+
+def is_deterministic(name: str) -> bool:
+    """Whether torch's flags ask that of this operator."""
+    if torch.are_deterministic_algorithms_enabled():
+        return True
+    return torch.backends.cudnn.deterministic and bool(_MAY_CONVOLVE.search(name))
 
 
 class Write(NamedTuple):
@@ -88,6 +99,7 @@ class Call:
     checks: list[checks.Check]
     built_from: str | None = None  # For an operator that no user's code has a part in.
     _original: "Call"
+    _variant = ""  # See `unchecked` and `flagged`.
 
     def __init__(
         self, name: str, arguments: Arguments, body: Body, changing: Arguments = ()
@@ -95,7 +107,7 @@ class Call:
         self.id = next(_ids)
         self.name = name
         self.arguments: list[Any] = list(arguments)
-        self.deterministic = torch.are_deterministic_algorithms_enabled()
+        self.deterministic = is_deterministic(name)
         flat = list(leaves(arguments))
         self._operands = [item.spec for item in flat if isinstance(item, Operand)]
         slots = [item for item in flat if isinstance(item, Number) and item.index is not None]
@@ -131,6 +143,8 @@ class Call:
         self.random = id(jaxpr.invars[-1]) in used
         self.operands = [self._operands[i] for i in self.reads]
         self.results = [jax.ShapeDtypeStruct(r.shape, r.dtype) for r in traced.out_info[0]]
+        self.bounds_rule = bounds.rule_of(traced.jaxpr, len(self._operands), len(self.results))
+        self.raises_at_call = any(check.at_call for check in self.checks)
         # Lists of scalars are how optimizers pass bias corrections, which change at every step.
         listed = leaves([*changing, *(item for item in arguments if isinstance(item, list))])
         self.varying = [n.index for n in listed if isinstance(n, Number) and n.index is not None]
@@ -141,7 +155,8 @@ class Call:
     @property
     def recipe(self) -> str | None:
         """Calls with one recipe lower alike, in any process that has the same libraries."""
-        return self.built_from and repr((self.built_from, self.reads, self.writes, self.returns))
+        described = self.built_from, self._variant, self.reads, self.writes, self.returns
+        return self.built_from and repr(described)
 
     @property
     def has_all_operands(self) -> bool:
@@ -152,13 +167,29 @@ class Call:
         """For the interpreter: ATen's kernel may need what the lowering works out for itself."""
         return self if self.has_all_operands else self._reading_all
 
+    def _twin(self, **changes: Any) -> "Call":
+        twin = copy.copy(self)
+        for cached in "_reading_all", "unchecked", "flagged":
+            vars(twin).pop(cached, None)
+        # Holding the original keeps the ids of both for equal calls.
+        vars(twin).update(changes, id=next(_ids), _original=self)
+        return twin
+
     @functools.cached_property
     def _reading_all(self) -> "Call":
-        twin, unread = copy.copy(self), {write.operand for write in self.writes} - {*self.reads}
-        twin.id, twin.reads = next(_ids), [i for i in range(len(self._operands)) if i not in unread]
-        twin.operands = [self._operands[i] for i in twin.reads]
-        twin._original = self  # Which keeps the ids of both for equal calls.
-        return twin
+        unread = {write.operand for write in self.writes} - {*self.reads}
+        reads = [i for i in range(len(self._operands)) if i not in unread]
+        return self._twin(reads=reads, operands=[self._operands[i] for i in reads])
+
+    @functools.cached_property
+    def unchecked(self) -> "Call":
+        """For operands that are known to pass the checks."""
+        return self._twin(_variant="unchecked", checks=[])
+
+    @functools.cached_property
+    def flagged(self) -> "Call":
+        """With one more result: whether any of the checks has failed."""
+        return self._twin(_variant="flagged", results=[*self.results, FLAG])
 
     def emit(self, operands: Sequence[Array], scalars: Scalars) -> tuple[list[Array], list[Array]]:
         """The results and the failure flags, from the operands in `reads` and the scalars."""
@@ -169,4 +200,7 @@ class Call:
                 for i, spec in enumerate(self._operands)
             ]
         *scalars, seed = scalars if self.random else (*scalars, INT.type(0))
-        return self._jitted(list(operands), scalars, seed)
+        results, failures = self._jitted(list(operands), scalars, seed)
+        if self._variant == "flagged":
+            results.append(functools.reduce(lax.bitwise_or, failures))
+        return results, failures if self.checks else []

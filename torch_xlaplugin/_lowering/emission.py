@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from torch_xlaplugin._lowering import (
     chains,
+    denormals,
     elements,
     loops,
     manual,
@@ -25,14 +25,11 @@ from torch_xlaplugin._lowering.collectives import COLLECTIVE
 from torch_xlaplugin._lowering.nodes import Node
 from torch_xlaplugin._lowering.ops._common import MAX_SMALL_SUM
 from torch_xlaplugin._lowering.rounding import settled
-from torch_xlaplugin._lowering.spoilage import Spoilage
-from torch_xlaplugin._lowering.storage import Restore
 
 # These end in a library's kernel, or start with one, and nothing is rewritten across that.
 _GIVE_PRODUCTS = re.compile(r"aten::(b?mm|convolution(_backward)?|_scaled_dot_product_.*)")
 _TAKE_FACTORS = re.compile(rf"{_GIVE_PRODUCTS.pattern}|aten::(addmm|baddbmm)")
 
-_choose = jax.jit(jax.lax.select)
 _stored = jax.jit(chains.stored)
 
 
@@ -44,7 +41,6 @@ def _is_large_sum(call: Call) -> bool:
 
 
 class Walk(NamedTuple):
-    spoilage: Spoilage
     numbered: bool = False
     guarded: bool = True
 
@@ -66,11 +62,9 @@ class Walk(NamedTuple):
         to_store: set[int] = set()
         barriers: dict[int, list[int]] = {}
         on_shards = manual.readers(nodes)
-        stoppable = self.spoilage.stoppable if self.guarded and not on_shards else {}
-        have_chosen = {
-            (n.operands[0], *n.results, stoppable[n.number]) for n in nodes if n.number in stoppable
-        }
+        stops, needless = partial_writes.stops(nodes if self.guarded and not on_shards else [])
         if self.guarded:
+            scalars = list(map(denormals.unfolded, scalars))
             nodes, same = loops.without_repeated_reads(nodes, scalars)
             outputs = [same.get(value, value) for value in outputs]
             to_store = chains.ends(nodes, _TAKE_FACTORS)
@@ -78,10 +72,10 @@ class Walk(NamedTuple):
 
             def is_fixed(node: Node) -> bool:
                 is_ordered = node.number in barriers or node.call.name == COLLECTIVE.name()
-                chooses = isinstance(node.call, Restore) or node.number in stoppable
-                return is_ordered or chooses or bool(on_shards)
+                is_stopped = node.number in stops or not needless.isdisjoint(node.results)
+                return is_ordered or is_stopped or bool(on_shards)
 
-            held = [value for group in barriers.values() for value in group]
+            held = [value for group in (*barriers.values(), *stops.values()) for value in group]
             parts = list(loops.find(nodes, [*outputs, *held], is_fixed))
 
         alone = [part for part in parts if isinstance(part, Node)]
@@ -91,13 +85,6 @@ class Walk(NamedTuple):
         @functools.cache
         def elements_of(value: int) -> list[Array]:
             return packing.elements(settle(value) if value in unsettled else array(value))
-
-        def among_first(after: int, latest: list[Array]) -> Array:
-            last = self.spoilage.checking[after - 1]
-            count = sum(len(node.call.checks) for node in nodes if node.number <= last)
-            return jnp.stack([*failures, *latest][:count]).any()
-
-        any_failed = functools.cache(lambda after: among_first(after, []))
 
         for node in parts:
             if isinstance(node, loops.Loop):
@@ -111,11 +98,8 @@ class Walk(NamedTuple):
                 passed = dict(zip(group, barrier(*map(array, group)), strict=True))
                 operands = [passed.get(v, x) for v, x in zip(node.operands, operands, strict=True)]
                 values[group[-1]] = passed[group[-1]]  # A barrier does not wait for what is unused.
-            if isinstance(call, Restore):
-                chooses = self.spoilage.is_worthwhile(node.operands[0], call)
-                chooses &= (*node.operands, call.after) not in have_chosen
-                chosen = _choose(any_failed(call.after), *operands) if chooses else operands[1]
-                values[node.results[0]] = chosen
+            if not needless.isdisjoint(node.results):
+                values[node.results[0]] = operands[-1]
                 continue
             if node.number in picks:
                 values[node.results[0]] = elements_of(node.operands[0])[picks[node.number]]
@@ -132,10 +116,9 @@ class Walk(NamedTuple):
                 if factors := on_shards.get(node.number):
                     results, failed = manual.emit(node, factors, operands, scalars[node.scalars])
                 elif self.guarded and partial_writes.is_one(node):
-                    after = stoppable.get(node.number)
-                    is_stopped = functools.partial(among_first, after) if after else None
+                    flags = list(map(array, stops[node.number])) if node.number in stops else None
                     results, failed = partial_writes.emit(
-                        node, operands, scalars[node.scalars], is_stopped
+                        node, operands, scalars[node.scalars], flags
                     )
                 else:
                     results, failed = call.emit(operands, scalars[node.scalars])

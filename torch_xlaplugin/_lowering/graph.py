@@ -16,7 +16,6 @@ from torch_xlaplugin._lowering.checks import Check
 from torch_xlaplugin._lowering.collectives import COLLECTIVE
 from torch_xlaplugin._lowering.emission import Walk
 from torch_xlaplugin._lowering.nodes import Node
-from torch_xlaplugin._lowering.spoilage import Spoilage
 
 
 class Graph:
@@ -54,7 +53,6 @@ class Graph:
         self.inputs = [inputs[index] for index in sorted(inputs)]
         self.outputs = list(islice(words, next(words)))
         self.donated = list(islice(words, next(words)))
-        self.spoilage = Spoilage(self.nodes, self.outputs)
 
     @functools.cached_property
     def hash(self) -> str:
@@ -79,7 +77,6 @@ class Graph:
         part = copy.copy(self)
         part.nodes, part.outputs, part.donated = self.nodes[:end], list(outputs), []
         part.collectives = [node for node in self.collectives if node.number < end]
-        part.spoilage = Spoilage(part.nodes, part.outputs)
         return part
 
     def constants(self, bits: np.ndarray) -> list[np.generic]:
@@ -98,5 +95,5 @@ class Graph:
         With `numbered`, each operation's name holds the index of its node. Lines and scopes stay
         out of programs: they differ between launches, and a capture looks them up by that index.
         """
-        walk = Walk(self.spoilage, numbered, guarded)
+        walk = Walk(numbered, guarded)
         return walk.emit(self.nodes, self.outputs, {~i: x for i, x in enumerate(inputs)}, scalars)

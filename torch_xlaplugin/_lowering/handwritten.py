@@ -41,7 +41,8 @@ def current_precision() -> Precision:
     def of(kind: str) -> lax.Precision:
         return reduced if flag("cuda", kind) == "tf32" else lax.Precision.HIGHEST
 
-    return Precision(of("matmul"), of("conv"))
+    relaxing = flag("cuda", "matmul"), flag("mkldnn", "conv")
+    return Precision(of("matmul"), of("conv"), not {"tf32", "bf16"}.isdisjoint(relaxing))
 
 
 def slot_names(lowering: Lowering) -> frozenset[str]:
@@ -70,9 +71,12 @@ def _value(item: Argument, values: Values) -> Any:
         return values.operands[item.index]
     if isinstance(item, torch.dtype):
         return JAX_DTYPES[item]
+    number = item.value if isinstance(item, Number) else item
+    if isinstance(number, int) and number >= 2**63:
+        return jnp.asarray(number, jnp.uint64)
     if not isinstance(item, Number):
         return item
-    number = item.value if item.index is None else values.scalars[item.index]
+    number = number if item.index is None else values.scalars[item.index]
     if item.dtype is not None:
         return cast(number, JAX_DTYPES[item.dtype])
     # Weakly typed, so that it promotes as the Python number that it stands for.

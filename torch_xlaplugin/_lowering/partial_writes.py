@@ -1,12 +1,12 @@
 """Writes to a small part of an input, such as a decoder's cache, which have to be made in place.
 
-After a check, their `Restore` would choose between two whole storages. Instead a failed check
+After a late check, their `Restore` would choose between two whole storages. Instead a failed check
 *stops* such a write, which then puts back the values that it finds.
 """
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import torch
@@ -49,20 +49,23 @@ def _is_broadcast(call: Call) -> bool:
     return math.prod([*jnp.broadcast_shapes(*given.values()), *kept]) != call.operands[-1].size
 
 
-def stoppable(nodes: Sequence[Node], checking: Sequence[int]) -> dict[int, int]:
-    """By the number of each such write, how many of the `checking` nodes can stop it."""
-    restores = {
-        tuple(node.operands): node.call.after
-        for node in nodes
-        if isinstance(node.call, storage.Restore)
-    }
-    return {
-        node.number: after
-        for node in (nodes if restores else ())
-        if (after := restores.get((*node.operands[:1], *node.results)))
-        and node.number >= checking[after - 1]
-        and is_one(node)
-    }
+def stops(nodes: Sequence[Node]) -> tuple[dict[int, list[int]], set[int]]:
+    """By the number of each write that can be stopped, the flags that stop it, other than its own.
+
+    And the results of the `Restore` nodes that are then needless.
+    """
+    makers = {value: node for node in nodes for value in node.results}
+    flags: dict[int, list[int]] = {}
+    needless: set[int] = set()
+    for restore in (node for node in nodes if isinstance(node.call, storage.Restore)):
+        failed, earlier, written = restore.operands
+        if not ((node := makers.get(written)) and is_one(node) and node.operands[0] == earlier):
+            continue
+        joining = makers.get(failed)
+        parts = joining.operands if joining and isinstance(joining.call, storage.Either) else []
+        flags[node.number] = [flag for flag in parts or [failed] if flag not in node.results]
+        needless.update(restore.results)
+    return flags, needless
 
 
 def _part_of(whole: Array, node: Node, operands: Sequence[Array], scalars: Scalars) -> Array:
@@ -92,14 +95,15 @@ def emit(
     node: Node,
     operands: Sequence[Array],
     scalars: Scalars,
-    is_stopped: Callable[[list[Array]], Array] | None,
+    flags: Sequence[Array] | None,
 ) -> tuple[list[Array], list[Array]]:
-    """As `node.call.emit`. `is_stopped` gets the flags of the node's own checks."""
+    """As `node.call.emit`. Unless `flags` is None, each of them stops it, as its own checks do."""
     whole, *where, values = operands
-    (written,), failed = node.call.emit(operands, scalars)
-    stopped = is_stopped(failed) if is_stopped else jnp.zeros((), bool)
-    if is_stopped:
+    (written, *own_flag), failed = node.call.emit(operands, scalars)
+    stopped = jnp.zeros((), bool)
+    if flags is not None:
+        stopped = jnp.stack([*flags, *own_flag]).any()
         chosen = lax.select(stopped, _part_of(whole, node, operands, scalars), values)
-        (written,), _ = node.call.emit([whole, *where, chosen], scalars)
+        (written, *_), _ = node.call.emit([whole, *where, chosen], scalars)
     places = _part_of(lax.iota(INT, whole.size).reshape(whole.shape), node, operands, scalars)
-    return [put(written, whole, places, values, stopped)], failed
+    return [put(written, whole, places, values, stopped), *own_flag], failed

@@ -2,6 +2,8 @@
 
 import functools
 import logging
+import re
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -38,6 +40,8 @@ _MAY_OVERLAP = frozenset(
     {"fill_", "zero_", "masked_fill_", "index_fill_", "index_put_", "_index_put_impl_"}
 )
 
+_FUSED_STEP = re.compile("_fused_(adamw?|sgd|adagrad)_")
+
 # A model may well use two values of an option, and a node is quicker to record than its parts.
 _MAX_BAKED = 2
 _MAX_REMEMBERED = 1 << 14
@@ -60,6 +64,8 @@ class Policy(NamedTuple):
     foreach: bool
     writes: int
     overwrites: bool
+    communicates: bool
+    steps_parameters: bool
     way: int
 
 
@@ -103,9 +109,10 @@ def policy(op: OpOverload) -> Policy:
     writes = sum((a.is_write or a.name in hidden) << index for index, a in enumerate(arguments))
     overwrites = schemas.base_name(op) in ("copy_", "fill_", "zero_")
     precision = builder.uses_precision(op)
-    return Policy(
-        slots, exact, precision, pointwise, bool(by_element), writes, overwrites, _way(op)
-    )
+    communicates = op.name() == "xlaplugin::collective"
+    steps = bool(_FUSED_STEP.fullmatch(schemas.base_name(op)))
+    traits = precision, pointwise, bool(by_element), writes, overwrites, communicates, steps
+    return Policy(slots, exact, *traits, _way(op))
 
 
 def _write_back(op: OpOverload, kernel: Callable[..., Any], arguments: list[Any]) -> Any:
@@ -231,13 +238,27 @@ def _inside_program(op: OpOverload, arguments: Arguments) -> Call | None:
     return None if is_refused or _keeps_changing(op, arguments) else call
 
 
-def plan(op: OpOverload, arguments: Arguments) -> Plan:
+def _warn_of_fault(op: OpOverload, error: Exception) -> None:
+    warnings.warn(
+        f"{op} runs on the CPU, because its lowering has failed. The result is right, but it costs "
+        f"a read. This is a fault of torch_xlaplugin: {type(error).__name__}: {error}",
+        stacklevel=2,
+    )
+
+
+def plan(op: OpOverload, arguments: Arguments, has_run: bool = False) -> Plan:
+    """If the call `has_run` on the CPU's kernel, its arguments are good and need no checking."""
     if kernel := _rewrite(op, arguments):
         return kernel
     if _mixes_devices(op, arguments):
         one_by_one = functools.partial(op._op_dk, torch.DispatchKey.CompositeExplicitAutograd)
         return functools.partial(schemas.invoke, one_by_one, op)
-    _check_operands(op, arguments)
+    try:
+        _check_operands(op, arguments)
+    except RuntimeError:
+        if has_run:
+            return None
+        raise
     if _C.is_capturing():
         # Raising leaves nothing in the memo: outside this capture the verdict may differ.
         return builder.build(op, arguments)
@@ -246,7 +267,8 @@ def plan(op: OpOverload, arguments: Arguments) -> Plan:
         return kernel
 
     lowering = LOWERINGS.get(builder.lowered_by(op))
-    probe = inference.refusal if lowering is None or lowering.probe else lambda *_: None
+    probes = not has_run and (lowering is None or lowering.probe)
+    probe = inference.refusal if probes else lambda *_: None
     call = None
     try:
         call = builder.build(op, arguments)
@@ -256,11 +278,14 @@ def plan(op: OpOverload, arguments: Arguments) -> Plan:
     except inference.Objection:
         _log.debug("%s has doubtful arguments", op, exc_info=True)
         refusal = probe(op, arguments)
-    except Exception:
+    except Exception as error:
         if lowering and op.namespace not in ("aten", "xlaplugin"):
             raise  # A user's own, who wants to hear of it.
         _log.debug("The lowering of %s failed", op, exc_info=True)
         refusal = probe(op, arguments) if inference.is_plain(op) else None
+        # The fallback raises if eager does, and otherwise the lowering was at fault.
+        if not refusal and not (probes and inference.refusal(op, arguments)):
+            _warn_of_fault(op, error)
     else:
         refusal = probe(op, arguments, call.returns)
         if refusal and not inference.is_plain(op):

@@ -41,6 +41,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Precision(NamedTuple):
     matmul: lax.Precision
     conv: lax.Precision
+    is_relaxed: bool  # The user has allowed less than float32, where the default is all of it.
 
 
 def _mentions(annotation: Any, marker: Any) -> bool:

@@ -133,10 +133,10 @@ class Replaceable:
         is_manual = getattr(context.module_context.axis_context, "manual_axes", None)
         is_split = _mesh.get() and not is_manual
         for each in [] if others else self._suitable(operands, static):
+            if each.name is None and each.platform in (target.platform, backend):
+                return default if _portable.get() else functools.partial(each.form, **static)
             if each.platform != target.platform:
                 continue
-            if each.name is None:
-                return functools.partial(each.form, **static)
             if each.capabilities and target.capability not in each.capabilities(*operands):
                 continue
             form = each.stand_in if _retrying.get() else each.form
@@ -174,7 +174,8 @@ def replaces(
 ) -> Callable[[F], F]:
     """Registers a form that gives the same as `piece`. The first one that applies is used.
 
-    `name` turns it off. One with no name is needed for right values, and is always used.
+    `name` turns it off. One with no name is needed for right values, so every program that
+    runs has it, also where this platform only emulates another.
     `when` takes the piece's arguments, and may look at no more than shapes and dtypes.
     `capabilities` takes the operands, and gives the GPUs that can run the form.
     `stand_in` is the same arithmetic with no call of a library. Emulation uses it. So does the

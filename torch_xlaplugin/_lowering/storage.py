@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array, lax
 
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._lowering.call import INT, Scalars
+from torch_xlaplugin._lowering.call import FLAG, INT, Scalars
 from torch_xlaplugin._lowering.checks import Check
 from torch_xlaplugin._lowering.specs import Layout
 
-BLANK, READ, WRITE, RESTORE = range(4)
+BLANK, READ, WRITE, RESTORE, EITHER = range(5)
 
 
 def _physical_order(layout: Layout) -> list[int]:
@@ -173,14 +173,26 @@ class Access:
 
 
 class Restore(Access):
-    """Chooses between a storage's earlier value and its new one. The graph makes the choice.
+    """Takes a flag, a storage's earlier value and its new one. A failure keeps the earlier."""
 
-    The earlier one stays if any of the step's first `after` checking nodes has failed.
-    """
-
-    def __init__(self, layout: Layout, after: int) -> None:
+    def __init__(self, layout: Layout) -> None:
         super().__init__(WRITE, False, False, False, layout, layout)
-        self.name, self.scalars, self.after = "xla::keep_if_failed", [], after
+        self.name, self.scalars = "xla::keep_if_failed", []
+        self.operands = [FLAG, *self.operands]
+
+    def emit(self, operands: Sequence[Array], scalars: Scalars) -> tuple[list[Array], list[Array]]:
+        return [lax.select(*operands)], []
+
+
+class Either(Access):
+    """Joins two flags of failed checks."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(WRITE, False, False, False, layout, layout)
+        self.name, self.scalars = "xla::either_failed", []
+
+    def emit(self, operands: Sequence[Array], scalars: Scalars) -> tuple[list[Array], list[Array]]:
+        return [lax.bitwise_or(*operands)], []
 
 
 def _slice(value: Array, corner: Sequence[Any], sizes: Sequence[int]) -> Array:
@@ -191,7 +203,7 @@ def _slice(value: Array, corner: Sequence[Any], sizes: Sequence[int]) -> Array:
 
 def decode(words: Sequence[int]) -> Access:
     """Reads the `access` of a C++ `Signature`."""
-    kind, conj, neg, is_block, checks, *rest = words
+    kind, conj, neg, is_block, *rest = words
 
     def layouts(stream: Iterator[int]) -> Iterator[Layout]:
         for code in stream:
@@ -200,6 +212,6 @@ def decode(words: Sequence[int]) -> Access:
             yield Layout(shape, strides, _C.dtype_of(code))
 
     found = list(layouts(iter(rest)))
-    if kind == RESTORE:
-        return Restore(found[0], checks)
+    if kind in (RESTORE, EITHER):
+        return (Restore if kind == RESTORE else Either)(found[0])
     return Access(kind, bool(conj), bool(neg), bool(is_block), found[0], found[-1])

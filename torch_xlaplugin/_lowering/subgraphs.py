@@ -202,7 +202,7 @@ class Subgraph:
         for index in graph.seeds:
             scalars[index] = Values((), (), seed.astype(INT)).derived_seed(index)
         constants = {value: jnp.asarray(array) for value, array in self._constants.items()}
-        return Walk(graph.spoilage).emit(nodes, outputs, {**constants, **known}, scalars)
+        return Walk().emit(nodes, outputs, {**constants, **known}, scalars)
 
     def emit_all(
         self, arrays: Sequence[Array], seed: Array, numbers: Array

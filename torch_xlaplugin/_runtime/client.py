@@ -75,6 +75,7 @@ def _device() -> Any:
         found = _first_device(wanted)
     _platform = _emulated() or platforms.of(found)
     _platform.start(found)
+    _C.follow_denormal_mode()
     _C.set_locks_pages(_platform.locks_pages)
     _left_gpus_closed = not _wants_all and (one_gpu or has_its_share)
     # TPUs are numbered by where they lie, whichever ranks have them.

@@ -69,6 +69,10 @@ def send(snapshot: np.ndarray) -> np.ndarray:
     return snapshot
 
 
+def _is_spread(buffer: jax.Array) -> bool:
+    return not (buffer.is_fully_addressable or buffer.is_fully_replicated)
+
+
 def _gathered(buffer: jax.Array) -> jax.Array:
     """Other processes hold some of the shards, and must be reading the same tensor."""
     if not peers.all_agree(repr(("read", buffer.shape, buffer.dtype))):
@@ -81,12 +85,16 @@ def _gathered(buffer: jax.Array) -> jax.Array:
 def fetch(buffer: jax.Array | np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """On CPU this is the buffer's own memory, which is not donated while the array lives."""
     start = events.now()
-    if isinstance(buffer, jax.Array) and not (
-        buffer.is_fully_addressable or buffer.is_fully_replicated
-    ):
+    if isinstance(buffer, jax.Array) and _is_spread(buffer):
         buffer = _gathered(buffer)
     array = client.platform().to_host(buffer)
     if array.shape != shape:
         array = array[tuple(map(slice, shape))].copy()  # Without the padding of uneven shards.
     _account(*_DOWNLOAD, start, array)
     return array
+
+
+def fetch_alone(buffer: jax.Array | np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
+    """None if other processes would have to take part."""
+    is_spread = isinstance(buffer, jax.Array) and _is_spread(buffer)
+    return None if is_spread else fetch(buffer, shape)

@@ -19,12 +19,15 @@ numpy_dtype = _untraced(specs.jax_dtype)
 policy = _untraced(planner.policy)
 line_of = _untraced(call_sites.line_of)
 owner_of = _untraced(call_sites.owner_of)
+fetch_alone = _untraced(transfers.fetch_alone)
 lock_pages = _untraced(transfers.lock_pages)
 unlock_pages = _untraced(transfers.unlock_pages)
 
 # The executor keeps Dynamo out by itself, since programs also call it directly.
 cut_full_trace = executor.cut_full_trace
 catch_up = executor.catch_up
+raise_failed_checks = executor.raise_failed_checks
+settle = executor.settle
 segment_ended = executor.segment_ended
 run_alone = interpreting.run_alone
 upload = executor.upload
@@ -36,8 +39,8 @@ XLAGraph = graphs.XLAGraph
 
 
 @_untraced
-def plan(op: OpOverload, arguments: specs.Arguments) -> planner.Plan:
-    answer = planner.plan(op, arguments)
+def plan(op: OpOverload, arguments: specs.Arguments, has_run: bool) -> planner.Plan:
+    answer = planner.plan(op, arguments, has_run)
     return _untraced(lambda values: answer(values)) if callable(answer) else answer
 
 

@@ -107,6 +107,7 @@ def synchronize(device: _Device = None) -> None:
 
 def manual_seed(seed: int) -> None:
     default_generators[0].manual_seed(operator.index(seed))
+    executor.note_seeding()
 
 
 def seed() -> None:

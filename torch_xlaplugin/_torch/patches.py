@@ -25,6 +25,7 @@ from torch.optim.optimizer import (
 from torch_xlaplugin._base import events
 from torch_xlaplugin._distributed import marks, process_group
 from torch_xlaplugin._distributed.sharded_tensor import XLAShardedTensor
+from torch_xlaplugin._executor import executor
 from torch_xlaplugin._torch import (
     attention,
     autocast,
@@ -38,7 +39,6 @@ from torch_xlaplugin._torch.optimizers import (
     automatic_steps,
     captured_steps,
     dtype_switches,
-    failed_steps,
     first_step,
     fused_adam,
     groups,
@@ -190,6 +190,10 @@ PATCHES = (
         {"torch.amp.GradScaler._lazy_init_scale_growth_tracker": _around(first_step.start_scaler)},
     ),
     Patch(
+        "It changes only the calling thread, and programs run on others.",
+        {"torch.set_flush_denormal": _around(executor.set_flush_denormal)},
+    ),
+    Patch(
         "AveragedModel's `_foreach_` form raises for integer buffers, unlike the CPU's form.",
         {
             "torch.optim.swa_utils._get_foreach_kernels_supported_devices": _around(
@@ -204,14 +208,12 @@ _Hook = Callable[[torch.optim.Optimizer], None]
 BEFORE_STEP: tuple[_Hook, ...] = (
     lambda _: events.emit(events.Kind.OPTIMIZER, events.now()),  # Reports find the steps by it.
     captured_steps.before_step,  # Refuses to capture counts that are on the host.
-    failed_steps.before_step,  # Keeps a late error from interrupting the step.
     dtype_switches.before_step,  # Warns of XLA_USE_BF16, which libraries set late.
     first_step.before_step,  # Makes the state early, which saves a compile.
     marks.mark_state,  # Shards state that was loaded.
 )
 AFTER_STEP: tuple[_Hook, ...] = (
     marks.mark_state,  # Shards state that the step made.
-    failed_steps.after_step,  # Takes the step counts back if the step turns out to fail.
     captured_steps.after_step,  # Refuses to capture the making of state.
     automatic_steps.after_step,  # Ends the step for a loop that does not.
 )

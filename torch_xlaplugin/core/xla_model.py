@@ -245,9 +245,12 @@ def fork_rng(device: _Device = None, enabled: bool = True) -> contextlib.Abstrac
 
 
 def send_cpu_data_to_device(datas: Any, device: _Device, input_sharding: Any = None) -> Any:
-    """A copy of nested `datas` with its CPU tensors on the device, split by `input_sharding`."""
+    """A copy of nested `datas` with its CPU tensors on the device, split by `input_sharding`.
+
+    A lone tensor gives a list of one.
+    """
     _device_module.checked_index(device)
-    return _moving.to_device(datas, input_sharding)
+    return _moving.to_device([datas] if torch.is_tensor(datas) else datas, input_sharding)
 
 
 def _maybe_convert_to_cpu(data: Any, convert: bool = True) -> Any:

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import torch
 from jax import Array, ShapeDtypeStruct, lax
 
-from torch_xlaplugin._lowering.checks import require
+from torch_xlaplugin._lowering import bounds, checks
 from torch_xlaplugin._lowering.ops._common import is_inexact
 from torch_xlaplugin._lowering.registry import Mask, Scalar, aten, elementwise, infers, lowers
-from torch_xlaplugin._lowering.specs import NotLowerable, cast
+from torch_xlaplugin._lowering.specs import NotLowerable, Operand, cast
 
 _UNARY: dict[str, Callable[..., Array]] = {
     "abs": jnp.abs,
@@ -136,8 +136,9 @@ def rsub_scalar(x: Array, y: Scalar, alpha: Scalar) -> Array:
 
 
 def _check_divisor(y: Array) -> None:
-    if not is_inexact(y):
-        require(y != 0, RuntimeError, "divided an integer by zero (ZeroDivisionError)")
+    if not is_inexact(y) and y.size:
+        check = checks.Check(RuntimeError, "divided an integer by zero (ZeroDivisionError)")
+        checks.forward(check, bounds.has_zero(y))
 
 
 @elementwise(aten.fmod)
@@ -149,7 +150,8 @@ def fmod(x: Scalar, y: Scalar) -> Array:
 @elementwise(aten.remainder)
 def remainder(x: Scalar, y: Scalar) -> Array:
     rest = fmod(x, y)
-    return jnp.where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
+    rest = jnp.where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
+    return rest if is_inexact(rest) else bounds.known_below(rest, y)
 
 
 @elementwise(aten.floor_divide)
@@ -237,8 +239,30 @@ def where(condition: Mask, x: Array, y: Array) -> Array:
     return jnp.where(condition, x, y)
 
 
+def _check_conversion(value: Array, dtype: Any) -> None:
+    """Eager reads such a 0-dim tensor, and refuses a number that `dtype` cannot hold."""
+    if jnp.bool in (dtype, value.dtype) or jnp.promote_types(value.dtype, dtype) == dtype:
+        return
+    message = f"got a value that cannot be converted to type {dtype} without overflow"
+    real = jnp.real(value).astype(jnp.float64)
+    if jnp.issubdtype(dtype, jnp.inexact):
+        fits = ~jnp.isfinite(real) | (jnp.abs(real) <= float(jnp.finfo(dtype).max))
+    else:
+        least, greatest = int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
+        if not is_inexact(value):  # A negative integer may wrap around in an unsigned type.
+            least, greatest = max(least or -greatest, -(2**63)), min(greatest, 2**63 - 1)
+            return checks.require_between(
+                value.astype(jnp.int64), least, greatest, RuntimeError, message
+            )
+        fits = (real >= float(least)) & (real <= float(greatest))
+    is_real = jnp.issubdtype(dtype, jnp.complexfloating) or jnp.imag(value) == 0
+    checks.require(fits & is_real, RuntimeError, message, at_call=True)
+
+
 @lowers(aten.masked_fill)
-def masked_fill(x: Array, mask: Array, value: Scalar) -> Array:
+def masked_fill(x: Array, mask: Array, value: Scalar, *, given: dict[str, Any]) -> Array:
+    if isinstance(given["value"], Operand):
+        _check_conversion(value, x.dtype)
     return jnp.where(mask, cast(value, x.dtype), x)
 
 

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from torch_xlaplugin._lowering.ops.random import survivors
 from torch_xlaplugin._lowering.registry import Precision, aten, infers, lowers
+from torch_xlaplugin._lowering.rounding import settled
 from torch_xlaplugin._lowering.selection import replaceable_by_heads
 from torch_xlaplugin._lowering.specs import NotLowerable, cast, widened
 
@@ -27,7 +28,8 @@ class Attention(NamedTuple):
         )
 
     def _scores(self, q: Array, k: Array, mask: tuple[Array, ...]) -> Array:
-        scores = self._product("bhtd,bhsd->bhts", q, _repeated(k, q)) * self.scale
+        # Fused into the subtraction of their maximum, the product would keep its rounding error.
+        scores = settled(self._product("bhtd,bhsd->bhts", q, _repeated(k, q)) * self.scale)
         if self.causal:
             return jnp.where(jnp.tri(q.shape[2], k.shape[2], dtype=bool), scores, -jnp.inf)
         return scores + cast(mask[0], scores.dtype) if mask else scores

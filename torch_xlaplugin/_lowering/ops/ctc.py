@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
-from torch_xlaplugin._lowering.checks import checked_index, require
+from torch_xlaplugin._lowering.checks import require
 from torch_xlaplugin._lowering.registry import aten, infers, lowers, rewrites
 
 # Stands for the logarithm of zero, whose gradients would be NaN.
@@ -25,7 +25,10 @@ def _states(log_probs: Array, targets: Array, lengths: Array, blank: int) -> Arr
     if targets.ndim == 1:
         targets = targets.at[(lengths.cumsum() - lengths)[:, None] + place].get(mode="clip")
     labels = jnp.where(place < lengths[:, None], targets[:, : len(place)], blank)
-    labels = checked_index(labels, log_probs.shape[2])
+    # Bounds cannot tell labels from padding, so only the program can check them.
+    classes = log_probs.shape[2]
+    require((labels >= 0) & (labels < classes), IndexError, f"got a label outside [0, {classes})")
+    labels = jnp.clip(labels, 0, classes - 1).astype(jnp.int32)
     return lax.pad(labels, jnp.int32(blank), [(0, 0, 0), (1, 1 if len(place) else 0, 1)])
 
 

@@ -9,6 +9,7 @@ import torch
 from jax import Array, lax
 from jax.scipy import special
 
+from torch_xlaplugin._lowering import bounds
 from torch_xlaplugin._lowering.checks import require
 from torch_xlaplugin._lowering.registry import Scalar, aten, infers, lowers
 
@@ -121,7 +122,7 @@ def multinomial(weights: Array, count: int, replacement: bool, *, rng: Array) ->
     # A parallel sum rounds each prefix differently, which must not give width to a zero weight.
     edges = lax.cummax(jnp.where(rows > 0, rows.cumsum(1), 0), 1)
     points = _open_unit(rng, (len(rows), count), jnp.float64) * edges[:, -1:]
-    return jax.vmap(jnp.searchsorted)(edges, points)
+    return bounds.known_below(jax.vmap(jnp.searchsorted)(edges, points), rows.shape[1])
 
 
 @lowers(aten.rrelu_with_noise.default, promote="widen")

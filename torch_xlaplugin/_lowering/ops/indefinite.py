@@ -105,7 +105,7 @@ def ldl_factor(a: Array, *, hermitian: bool, check_errors: bool) -> Any:
     factor = jnp.vectorize(functools.partial(_factor, hermitian), signature="(n,n)->(n,n),(n),()")
     factors, pivots, info = factor(a)
     if check_errors:
-        require(info == 0, RuntimeError, "got a singular matrix")
+        require(info == 0, RuntimeError, "got a singular matrix", at_call=True)
     return factors, pivots, info
 
 

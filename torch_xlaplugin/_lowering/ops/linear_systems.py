@@ -39,7 +39,7 @@ def _triangular(a: Array, b: Array, *, left: bool = True, **options: bool) -> Ar
 def check_errors(info: Array, name: str, *, is_matrix: bool) -> None:
     problem = "not positive-definite" if "cholesky" in name else "singular"
     error = RuntimeError if "_factor" in name else torch.linalg.LinAlgError
-    require(info == 0, error, f"found that the input of {name} is {problem}")
+    require(info == 0, error, f"found that the input of {name} is {problem}", at_call=True)
 
 
 def _register_checked(op: Any, name: str) -> None:

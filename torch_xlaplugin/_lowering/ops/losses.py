@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
-from torch_xlaplugin._lowering.checks import BAD_INDEX, checked_index, require
+from torch_xlaplugin._lowering import bounds
+from torch_xlaplugin._lowering.checks import BAD_INDEX, checked_index, require, require_between
 from torch_xlaplugin._lowering.registry import Scalar, aten, infers, lowers
 
 _NONE, _MEAN, _SUM = range(3)
@@ -20,7 +21,7 @@ def nll_loss(
     axis = min(x.ndim - 1, 1)
     target = target.reshape(x.shape[:axis] + x.shape[axis + 1 :]).astype(jnp.int64)
     counts = target != ignored
-    label = checked_index(jnp.where(counts, target, 0), x.shape[axis])
+    label = checked_index(bounds.without(target, ignored), x.shape[axis])
     picked = jnp.take_along_axis(x, jnp.expand_dims(label, axis), axis, mode="clip").squeeze(axis)
     weights = jnp.where(counts, jnp.ones((), x.dtype) if weight is None else weight[label], 0)
     losses = jnp.where(counts, -picked * weights, 0)
@@ -44,7 +45,7 @@ def nll_loss_backward(
     grad = grad.reshape(target.shape if reduction == _NONE else ())
     grad = grad / total_weight if reduction == _MEAN else grad
     grad = grad if weight is None else grad * weight.at[target].get(mode="clip")
-    checked_index(jnp.where(target != ignored, target, 0), x.shape[axis])
+    checked_index(bounds.without(target, ignored), x.shape[axis])
     hit = (lax.broadcasted_iota(jnp.int64, x.shape, axis) == target) & (target != ignored)
     return jnp.where(hit, -grad, 0)
 
@@ -93,7 +94,7 @@ def multi_margin_loss_backward(
 def multilabel_margin_loss(x: Array, target: Array, reduction: int) -> tuple[Array, Array]:
     x, target = jnp.atleast_2d(x, target)
     classes = x.shape[1]
-    require((target >= -1) & (target < classes), BAD_INDEX, f"got a label outside [-1, {classes})")
+    require_between(target, -1, classes - 1, BAD_INDEX, f"got a label outside [-1, {classes})")
     # The labels of a row end at its first -1.
     listed = (target < 0).cumsum(1) == 0
     label = jnp.where(listed, target, 0)

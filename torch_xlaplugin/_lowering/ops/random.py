@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
+from torch_xlaplugin._lowering import bounds
 from torch_xlaplugin._lowering.checks import require
 from torch_xlaplugin._lowering.ops._common import is_inexact
 from torch_xlaplugin._lowering.registry import Scalar, aten, lowers
@@ -99,7 +100,8 @@ def _integers(rng: Array, low: Any, high: Any, out: Out) -> Array:
         high = 2 ** (jnp.finfo(out.dtype).nmant + 1) + 1
     elif high is None:
         high = 2 if out.dtype == jnp.bool else min(jnp.iinfo(out.dtype).max + 1, 2**63 - 1)
-    return jax.random.randint(rng, out.shape, low, high, jnp.int64)
+    drawn = jax.random.randint(rng, out.shape, low, high, jnp.int64)
+    return bounds.known_between(drawn, low, high - 1)
 
 
 @lowers(aten.randint.low, aten.randint.low_generator)
@@ -129,4 +131,4 @@ def random_below(like: Array, high: Scalar | None = None, *, out: Out, rng: Arra
 
 @lowers(aten.randperm)
 def randperm(count: int, *, rng: Array) -> Array:
-    return jax.random.permutation(rng, count)
+    return bounds.known_below(jax.random.permutation(rng, count), count)

@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from torch_xlaplugin._lowering import bounds
 from torch_xlaplugin._lowering.checks import checked_index
 from torch_xlaplugin._lowering.ops._common import axis_of, counting_dtype, is_inexact
 from torch_xlaplugin._lowering.registry import Scalar, aten, lowers
@@ -94,16 +95,16 @@ def _search(edges: Array, x: Array, right: bool) -> Array:
     size, shape = edges.shape[-1], x.shape
     x = x.ravel() if edges.ndim == 1 else x
 
-    def halve(_: Any, bounds: Pair) -> Pair:
-        low, high = bounds
+    def halve(_: Any, ends: Pair) -> Pair:
+        low, high = ends
         middle = low + (high - low) // 2
         edge = jnp.take_along_axis(edges, middle, -1, mode="clip")
         below = (edge > x if right else edge >= x) | (low == high)
         return jnp.where(below, low, middle + 1), jnp.where(below, middle, high)
 
     low = jnp.zeros(x.shape, counting_dtype(size))
-    bounds = lax.fori_loop(0, size.bit_length(), halve, (low, low + size)) if size else (low,)
-    return bounds[0].reshape(shape)
+    ends = lax.fori_loop(0, size.bit_length(), halve, (low, low + size)) if size else (low,)
+    return bounds.known_between(ends[0], 0, size).reshape(shape)
 
 
 def _comparable(edges: Array, x: Array) -> Pair:

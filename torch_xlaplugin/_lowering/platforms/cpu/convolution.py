@@ -15,7 +15,7 @@ from torch_xlaplugin._lowering.ops._common import expand
 from torch_xlaplugin._lowering.ops.convolution import Window, convolve, convolve_backward
 from torch_xlaplugin._lowering.platforms.cpu import kernels
 from torch_xlaplugin._lowering.platforms.cpu.products import product_by_aten
-from torch_xlaplugin._lowering.registry import aten
+from torch_xlaplugin._lowering.registry import Precision, aten
 from torch_xlaplugin._lowering.selection import replaces
 from torch_xlaplugin._lowering.specs import cast, widened
 
@@ -267,10 +267,15 @@ def _pointwise(x: Array, weight: Array, window: Window, shape: Shape) -> Pointwi
     return Pointwise() if pays and is_one_tap and _is_plain(weight, window) else None
 
 
-def _register(name: str, make: Callable[[Array, Array, Window, Shape], Any]) -> None:
-    def method(*operands: Array, window: Window, **_: Any) -> Any:
+def _register(
+    name: str, make: Callable[[Array, Array, Window, Shape], Any], is_exact: bool = True
+) -> None:
+    """One that is not exact is for half precision, or for a user who has allowed less."""
+
+    def method(*operands: Array, window: Window, precision: Precision) -> Any:
         x, weight = operands[-2:]
         suits = x.size and weight.size and jnp.issubdtype(x.dtype, jnp.floating)
+        suits = suits and (is_exact or precision.is_relaxed or x.dtype.itemsize < 4)
         return suits and make(x, weight, window, _output_shape(x, weight, window))
 
     @replaces(convolve, "cpu", name, when=method)
@@ -283,7 +288,7 @@ def _register(name: str, make: Callable[[Array, Array, Window, Shape], Any]) -> 
 
 
 _register("depthwise_convolution", _depthwise)
-_register("winograd_convolution", _winograd)
+_register("winograd_convolution", _winograd, is_exact=False)
 _register("convolution_by_matmul", _by_product)
 _register("pointwise_convolution", _pointwise)
 _register("aten_convolution", lambda x, weight, window, shape: ByAten(window))
