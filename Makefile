@@ -24,7 +24,7 @@ torch2.11 := PYTHON='$(PYTHON312)' CONSTRAINTS=third_party/constraints-torch2.11
 torch2.14 := PYTHON='$(PYTHON311)' CONSTRAINTS=third_party/constraints-torch2.14.txt ALSO=torchvision
 
 .PHONY: setup demo quick test lint format api matrix install-check conformance benchmark
-.PHONY: gpu-compile gpu-check
+.PHONY: gpu-compile gpu-check warm-check
 
 setup: $(READY)
 	$(BIN)/python -P torch_xlaplugin/_base/build.py $(BUILD)
@@ -86,6 +86,9 @@ benchmark: setup
 	$(BIN)/python -m benchmarks.recording
 	$(BIN)/python -m benchmarks.depth
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 -m benchmarks.ranks
+
+warm-check:
+	WARM_SEEDS=80 $(MAKE) test ARGS=tests/executor/test_warm_as_cold.py
 
 gpu-compile: setup
 	$(BIN)/python tests/libraries/gpu_architectures.py $(ARGS)

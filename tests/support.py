@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 import torch_xlaplugin.core.xla_model as xm
 from torch_xlaplugin import runtime
+from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._executor import policy, programs
 from torch_xlaplugin.debug import metrics
 
@@ -31,6 +32,7 @@ def running(way):
     before = runtime.execution()
     with contextlib.ExitStack() as stack:
         stack.callback(runtime.set_execution, before)
+        _C.cool()
         runtime.set_execution("auto" if way == "recorded" else way)
         if way == "recorded":
             heat = {"ran_at_once": lambda tape: tape.heat(tape.all) or policy.NEW}
@@ -60,6 +62,11 @@ def assert_like_eager(function, *arguments, **tolerances):
 
 def twins(module):
     return module, copy.deepcopy(module).to(XLA)
+
+
+def unbounded(integers, device=XLA):
+    """They come from floats, so their bounds are unknown and only the program can check them."""
+    return torch.as_tensor(integers).double().to(device).long()
 
 
 def too_much(x):

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.extend.mlir import (
     deserialize_portable_artifact,
@@ -13,6 +14,8 @@ from jax.extend.mlir import (
 )
 from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters import mlir
+
+from torch_xlaplugin_loader import _arithmetic
 
 # Part of the file format. Every supported JAX reads it, so a file may also go to an older one.
 STABLEHLO_VERSION = "1.13.0"
@@ -104,11 +107,47 @@ _call.multiple_results = True
 _call.def_abstract_eval(lambda *_, bytecode, results: results)
 
 
+_GUARDED = {
+    "stablehlo.divide": lax.div_p,
+    "stablehlo.sqrt": lax.sqrt_p,
+    "stablehlo.rsqrt": lax.rsqrt_p,
+    "stablehlo.exponential": lax.exp_p,
+    "stablehlo.log": lax.log_p,
+}
+_FLOATS = {"f16": np.float16, "bf16": jax.dtypes.bfloat16, "f32": np.float32, "f64": np.float64}
+
+
+def _rules(outer: Any) -> dict[Any, Any]:
+    """The xla device has rules for these primitives. Without it, only ours for rounding apply."""
+    if given := outer.lowering_parameters.override_lowering_rules:
+        return dict(given)
+    forms: dict[Any, Any] = {lax.div_p: _arithmetic.quotient}
+    if "cuda" in outer.platforms:
+        forms = {lax.div_p: _arithmetic.quotient_on_cuda, lax.sqrt_p: _arithmetic.root_on_cuda}
+    return {primitive: mlir.lower_fun(form, False) for primitive, form in forms.items()}
+
+
+def _guard(context: Any, operations: Sequence[Any]) -> None:
+    """Files hold the plain operations, since what makes them exact depends on the platform."""
+    rules = _rules(context.module_context)
+    for operation in operations:
+        rule, kind = rules.get(_GUARDED[operation.name]), operation.result.type
+        if not rule or str(kind.element_type) not in _FLOATS:
+            continue
+        aval = jax.core.ShapedArray(tuple(kind.shape), _FLOATS[str(kind.element_type)])
+        inner = context.replace(avals_in=[aval] * len(operation.operands), avals_out=[aval])
+        with mlir.ir.InsertionPoint(operation):
+            operation.result.replace_all_uses_with(rule(inner, *operation.operands)[0])
+        operation.erase()
+
+
 def _lower_call(context: Any, *operands: Any, bytecode: bytes, results: Any) -> Any:
     outer = context.module_context
     module = _parse(bytecode, outer.context)
     types = _main_type(module).results
+    guarded = [each for each in _operations(module.operation) if each.name in _GUARDED]
     name = mlir.merge_mlir_modules(outer.module, "exported", module, dst_symtab=outer.symbol_table)
+    _guard(context, guarded)
     return func.CallOp(types, mlir.ir.FlatSymbolRefAttr.get(name), list(operands)).results
 
 

@@ -16,6 +16,13 @@ ERRORS: dict[str, type[Exception]] = {
     for error in (IndexError, OverflowError, ZeroDivisionError, np.linalg.LinAlgError)
 }
 
+_OPTIONS = {
+    # Left on, XLA would skip the roundings to half precision that torch makes.
+    "xla_allow_excess_precision": False,
+    # YNNPACK's reductions drop NaN.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+}
+
 
 def _spec_of(value: Any, where: str) -> Spec:
     if not isinstance(value, np.ndarray | np.generic | jax.Array):
@@ -33,8 +40,7 @@ class Model:
         with jax.enable_x64(True):
             self._weights = jax.device_put(weights)
         self._seeds = np.random.default_rng(seed)
-        # Left on, XLA would skip the roundings to half precision that torch makes.
-        self._run = jax.jit(program.call, compiler_options={"xla_allow_excess_precision": False})
+        self._run = jax.jit(program.call, compiler_options=_OPTIONS)
         # Calls that change a buffer take turns, so that no thread's change is lost.
         self._turn = threading.Lock() if program.updates else nullcontext()
 

@@ -1,9 +1,9 @@
 #include "aten/recorder.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/native/Resize.h>
 #include <c10/core/AutogradState.h>
-#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include "aten/at_once.h"
@@ -45,6 +45,26 @@ bool writes_shared_storage(const Plan& plan, const Arguments& arguments) {
   size_t uses = 0;
   for (const at::Tensor* operand : arguments.operands) uses += cell_of(*operand).stamp == stamp;
   return uses > plan.writes.size();
+}
+
+// Whether they also share elements, unlike the parts of a flat buffer. It may err towards yes.
+bool writes_overlap(const Plan& plan, const Arguments& arguments) {
+  std::vector<std::tuple<const Cell*, size_t, size_t, bool>> spans;
+  for (const at::Tensor* x : arguments.operands) {
+    size_t end = at::detail::computeStorageNbytes(x->sizes(), x->strides(), x->itemsize(),
+                                                  x->storage_offset());
+    spans.emplace_back(&cell_of(*x), x->storage_offset() * x->itemsize(), end, false);
+  }
+  for (const auto& write : plan.writes) std::get<bool>(spans[write.operand]) = true;
+  std::ranges::sort(spans);
+  const Cell* last = nullptr;
+  size_t used = 0, written = 0;  // How far the earlier spans of that cell reach.
+  for (auto [cell, begin, end, writes] : spans) {
+    if (std::exchange(last, cell) != cell) used = written = 0;
+    if (begin < (writes ? used : written)) return true;
+    used = std::max(used, end), written = std::max(written, writes ? end : 0);
+  }
+  return false;
 }
 
 // A fused optimizer has a list for each kind of tensor, of which the first has the parameters.
@@ -101,14 +121,13 @@ c10::SmallVector<at::Tensor, 3> record(const Plan& plan, Arguments& arguments, C
   Values values;
   values.reserve(plan.reads.size());
   const Policy& policy = plan.description->policy;
-  LateChecks* checks = policy.communicates && is_real ? step_trace().late_checks() : nullptr;
-  if (checks) {
-    checks->has_communicated = true;
-    step_trace().phase = Phase::kAccumulating;
+  if (policy.communicates) {
+    step_trace().has_collective = true;
+    // Even in backward, the other ranks get zeros for the gradient of a call that has failed.
+    for (const at::Tensor* operand : operands) {
+      if (Cell& cell = cell_of(*operand); cell.is_gradient) cell.protect();
+    }
   }
-  auto restore_phase = c10::make_scope_exit([&] {
-    if (checks) step_trace().phase.reset();
-  });
   for (int32_t operand : plan.reads) values.push_back(read(*operands[operand]));
   // In a capture, checks are decided for the one node that it becomes.
   bool has_checks = plan.flagged && !is_capturing();
@@ -200,6 +219,7 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet,
   } else if (policy.foreach && writes_shared_storage(*plan, arguments)) {
     op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack);
   } else if (policy.steps_parameters && writes_shared_storage(*plan, arguments) &&
+             writes_overlap(*plan, arguments) &&
              stack->at(stack->size() - count).toListRef().size() > 1) {
     step_one_by_one(op, torch::jit::pop(*stack, count));
   } else {

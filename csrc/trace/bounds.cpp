@@ -1,6 +1,8 @@
 #include "trace/bounds.h"
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 
 #include "trace/node.h"
 
@@ -43,6 +45,12 @@ Bounds measure(const void* data, size_t nbytes) {
   Bounds all = measure_block(values, done);
   for (; done < count; done += kBlock) all = united(all, measure_block(values + done, kBlock));
   return all;
+}
+
+Bounds of_scalar(int64_t bits, bool is_float) {
+  if (!is_float) return Bounds::between(bits, bits);
+  double number = std::bit_cast<double>(bits);
+  return std::abs(number) < 0x1p62 ? Bounds::between(number, number) : Bounds{};
 }
 
 // Of a function that is monotonic in each argument. It gives true if it overflows.
@@ -113,7 +121,7 @@ c10::SmallVector<Bounds, 16> BoundsRule::run(c10::ArrayRef<Bounds> given,
   c10::SmallVector<Bounds, 16> registers;
   for (auto [op, a, b] : instructions) {
     registers.push_back(op == Op::kOperand    ? given[a]
-                        : op == Op::kScalar   ? Bounds::between(scalars[a], scalars[a])
+                        : op == Op::kScalar   ? of_scalar(scalars[a], b)
                         : op == Op::kConstant ? Bounds::between(a, b)
                                               : combined(op, registers[a], registers[b]));
   }

@@ -43,7 +43,7 @@ struct BoundsRule {
 
   struct Instruction {
     Op op;
-    int64_t a, b;  // Registers, but for the first three kinds.
+    int64_t a, b;  // Registers, but for the first three kinds. A scalar is a float if `b` is 1.
   };
 
   struct Check {

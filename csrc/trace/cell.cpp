@@ -176,7 +176,7 @@ void Cell::keep_earlier() {
   const LateChecks* checks = step_trace().late_checks();
   if (!checks) return;
   // A rank that has sent its gradients takes the step with the others, or it would fall behind.
-  if (checks->has_communicated && !(is_gradient && phase() == Phase::kDifferentiating)) {
+  if (step_trace().has_collective && !(is_gradient && phase() == Phase::kDifferentiating)) {
     return earlier.reset();
   }
   if (earlier && earlier->failed.node == checks->failed.node) return;

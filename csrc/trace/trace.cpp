@@ -110,7 +110,7 @@ void Trace::clear() {
   ids.clear();
   effects.clear();
   checks_by_thread.clear();
-  needs_compile = has_replay = false;
+  needs_compile = has_replay = has_collective = false;
   uploaded_bytes = 0;
   limit = kMaxNodes;
 }

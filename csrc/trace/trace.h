@@ -22,7 +22,6 @@ Phase phase();
 struct LateChecks {
   Value failed;          // A 0-dim bool: whether any of them has.
   int64_t position = 0;  // Of the latest.
-  bool has_communicated = false;
 };
 
 struct Trace {
@@ -51,11 +50,12 @@ struct Trace {
 
   bool needs_compile = false;  // It has a node that is worth nothing but in a program.
   bool has_replay = false;     // Its user has asked for a program, by capturing a graph.
+  bool has_collective = false;
 
   uint64_t older_cells = 0;    // Of a capture: how many cells had been made when it began.
   bool reads_outside = false;  // It has read one of those.
 
-  std::optional<Phase> phase;     // Overrides autograd's, in a rehearsal and for a collective.
+  std::optional<Phase> phase;     // Overrides autograd's, in a rehearsal.
   StandIns* stand_ins = nullptr;  // Of the trace in which a graph is captured.
 
   // A segment lasts from one step end, or read of a new value, to the next. See aten/tape.h.

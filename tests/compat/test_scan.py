@@ -221,3 +221,9 @@ def test_a_pure_function_runs_once_for_each_shape_and_sees_new_weights():
         torch_xlaplugin.sync()
     assert_close(device.weight, host.weight)
     assert (len(calls), metrics.executed_fallback_ops()) == (3, [])
+
+
+def test_a_carry_may_be_changed_in_place():
+    start = torch.zeros((), device=XLA)
+    _, sums = scan(lambda total, x: (total.add_(x), total), start, torch.tensor([2.0, 3]).to(XLA))
+    assert (sums.tolist(), start.item()) == ([2, 5], 0)

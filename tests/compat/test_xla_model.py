@@ -72,3 +72,8 @@ def test_master_print_writes_where_it_is_told():
     file = io.StringIO()
     xm.master_print("loss", 1, fd=file, flush=True)
     assert file.getvalue() == "loss 1\n"
+
+
+def test_sending_a_lone_tensor_gives_a_list_of_it():
+    (sent,) = xm.send_cpu_data_to_device(torch.ones(3, 2), "xla")
+    assert (sent.shape, sent.device.type) == ((3, 2), "xla")

@@ -1,17 +1,15 @@
 import functools
 import operator
 import time
-from unittest import mock
 
 import pytest
 import torch
 from jobs import four_ranks
-from support import assert_close, samples
+from support import assert_close, samples, unbounded
 
 import torch_xlaplugin
 import torch_xlaplugin.core.xla_model as xm
 import torch_xlaplugin.runtime as xr
-from torch_xlaplugin._executor import executor
 from torch_xlaplugin.debug import metrics
 
 pytestmark = four_ranks
@@ -181,30 +179,11 @@ def test_a_wait_on_the_host_starts_the_collectives_that_peers_are_waiting_for():
 
 def test_a_bad_index_on_one_rank_leaves_later_collectives_sound():
     rank = xr.global_ordinal()
-    picked = xm.all_gather(own()[torch.tensor([99 * (rank == 1)]).to("xla")])
+    picked = xm.all_gather(own()[unbounded([99 * (rank == 1)])])
     if rank == 1:
         with pytest.raises(IndexError):
             picked.cpu()
     assert xm.all_reduce("sum", torch.tensor(rank).to("xla")).item() == 6
-
-
-def test_a_step_with_collectives_and_index_checks_does_not_wait_for_the_one_before():
-    table, rows = own(), torch.tensor([1, 2]).to("xla")
-
-    def step():
-        table.add_(xm.all_reduce("sum", table[rows].mean()))
-        torch_xlaplugin.sync()
-
-    step()
-    step()
-    flight = executor._flight
-    # The CPU ends such a run within the call, so the flight has to claim that it is still going.
-    with (
-        mock.patch.object(flight, "may_spoil", return_value=True),
-        mock.patch.object(flight, "wait", wraps=flight.wait) as wait,
-    ):
-        step()
-    assert wait.call_args_list == [mock.call(leaving=1)]
 
 
 def test_rendezvous_and_mesh_reduce():

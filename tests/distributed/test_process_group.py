@@ -1,12 +1,14 @@
 """The xla process group, against Gloo's answers for the same calls on the CPU."""
 
+import contextlib
 import copy
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from jobs import four_ranks
-from support import assert_close
+from support import assert_close, twins, unbounded
 from torch import nn
 from torch.distributed import _functional_collectives as functional
 from torch.nn.parallel import DistributedDataParallel
@@ -125,3 +127,18 @@ def test_a_group_must_agree_with_the_devices_ranks():
     torch.ones(1, device="xla").item()
     with pytest.raises(ValueError, match="rank 0 of 1 to the xla device, but rank 1 of 2"):
         dist.init_process_group("xla", store=dist.HashStore(), rank=1, world_size=2)
+
+
+@four_ranks
+def test_a_rank_with_a_late_error_sends_zeros_and_steps_with_the_others():
+    torch.manual_seed(0)
+    rank, (reference, model) = dist.get_rank(), twins(nn.Linear(3, 2))
+    x, labels = torch.randn(4, 3), torch.tensor([0, 7, 1, 1])
+    model = DistributedDataParallel(model)
+    F.cross_entropy(model(x[rank].to("xla")), unbounded(labels[rank])).backward()
+    torch.optim.SGD(model.parameters(), 1).step()
+    with pytest.raises(IndexError) if rank == 1 else contextlib.nullcontext():
+        torch_xlaplugin.sync(wait=True)
+    (F.cross_entropy(reference(x), labels, ignore_index=7, reduction="sum") / 4).backward()
+    torch.optim.SGD(reference.parameters(), 1).step()
+    assert_close(model.module.state_dict(), reference.state_dict())

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from support import XLA, assert_close, running, samples, twins
+from support import XLA, assert_close, running, samples, too_much, twins
 from torch import nn
 
 import torch_xlaplugin
@@ -110,12 +110,11 @@ def test_a_spoiled_input_overwrites_no_member():
             tensor += amount
         torch_xlaplugin.sync(wait=True)
 
-    table = torch.ones(2).to(XLA)
     add(torch.ones(1).to(XLA))
-    spoiled = table[torch.tensor([5]).to(XLA)]
-    with pytest.raises(IndexError):
+    spoiled = too_much(state[0])
+    with pytest.raises(torch.OutOfMemoryError):
         torch_xlaplugin.sync(wait=True)
-    with pytest.raises(IndexError):
+    with pytest.raises(torch.OutOfMemoryError):
         add(spoiled)
     assert [tensor[0].item() for tensor in state] == list(range(1, 21))
     assert [tensor[0].item() for tensor in doubled] == list(range(2, 42, 2))

@@ -232,5 +232,6 @@ def test_a_long_compile_is_announced_on_a_terminal(monkeypatch, capsys, terminal
         return terminal
 
     monkeypatch.setattr("sys.stderr.isatty", is_terminal)
-    assert compiler.finish(compiled, SimpleNamespace(nodes=range(1200))) == "done"
+    compiler.wait_for(compiled, SimpleNamespace(nodes=range(1200)))
+    assert compiled.done()
     assert ("compiling a step of 1,200 operators" in capsys.readouterr().err) == terminal

@@ -1,13 +1,19 @@
 """Errors that only a compile or a run can find."""
 
+import dataclasses
+import itertools
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support import XLA
+from support import XLA, unbounded
 
 import torch_xlaplugin as xla
 import torch_xlaplugin.core.xla_model as xm
-from torch_xlaplugin._executor import compiler
+from torch_xlaplugin._executor import compiler, flight
+from torch_xlaplugin._lowering.registry import LOWERINGS, aten
 
 # Each takes a 3x3 tensor and one index.
 INDEXED = {
@@ -23,19 +29,21 @@ INDEXED = {
 
 
 @pytest.mark.parametrize("name", INDEXED)
-def test_an_index_out_of_range_names_its_operator_and_line(name):
+def test_a_late_error_names_its_operator_and_line(name):
     x = torch.eye(3).to(XLA)
     for bad in (3, -4, 2**32):
         with pytest.raises(
             (IndexError, RuntimeError), match=rf"aten::_?{name}.*test_failed_steps.py"
         ):
-            INDEXED[name](x, torch.tensor([bad], device=XLA)).cpu()
+            INDEXED[name](x, unbounded([bad])).cpu()
     good = torch.tensor([2])
-    torch.testing.assert_close(INDEXED[name](x, good.to(XLA)).cpu(), INDEXED[name](x.cpu(), good))
+    torch.testing.assert_close(
+        INDEXED[name](x, unbounded(good)).cpu(), INDEXED[name](x.cpu(), good)
+    )
 
 
 def _bad_lookup():
-    return torch.ones(3).to(XLA)[torch.tensor([7], device=XLA)]
+    return torch.ones(3).to(XLA)[unbounded([7])]
 
 
 @pytest.mark.parametrize(
@@ -49,7 +57,7 @@ def test_an_error_is_raised_once_even_if_its_result_is_dropped(notice):
     notice()
 
 
-def test_only_what_depends_on_a_bad_index_is_lost():
+def test_what_comes_from_a_bad_index_raises_when_read_and_stops_no_later_step():
     weight = torch.ones(1).to(XLA)
     weight.add_(1)
     bad = _bad_lookup()
@@ -57,12 +65,51 @@ def test_only_what_depends_on_a_bad_index_is_lost():
     xla.sync()
     with pytest.raises(IndexError):
         xm.wait_device_ops()
-    later, sound = derived + weight, weight + 1
-    for lost in (bad, derived, later, bad):
+    for lost in (bad, derived, bad):
         with pytest.raises(IndexError, match="aten::index"):
             lost.cpu()
-    assert (weight.tolist(), sound.tolist()) == ([2], [3])
+    assert weight.add_(derived * 0 + 1).tolist() == [3]
     assert bad.fill_(4).tolist() == [4]
+
+
+def test_a_late_error_belongs_to_its_thread():
+    with ThreadPoolExecutor(1) as other:
+        bad = other.submit(_bad_lookup).result()
+        assert (torch.ones(2).to(XLA) * 2).sum().item() == 4
+        with pytest.raises(IndexError):
+            bad.cpu()
+        with pytest.raises(IndexError):
+            other.submit(torch.xla.synchronize).result()
+
+
+def test_the_step_end_that_raises_does_not_depend_on_timing():
+    def steps_until_raised(pause):
+        _bad_lookup()
+        for step in itertools.count():
+            _held = torch.ones(3).to(XLA).cos()
+            try:
+                xla.sync()
+            except IndexError:
+                return step
+            time.sleep(pause)
+
+    assert [steps_until_raised(pause) for pause in (0, 0.05, 0)] == [2, 2, 2]
+
+
+def test_a_failure_of_the_watcher_is_raised_and_hangs_no_read(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(flight.Flight, "_account", lambda *_: 1 / 0)
+        (torch.ones(2).to(XLA) + 1).cpu()
+    assert (torch.ones(2).to(XLA) + 2).tolist() == [3, 3]
+
+
+def test_a_lowering_that_raises_by_mistake_says_so(monkeypatch):
+    lowering = dataclasses.replace(
+        LOWERINGS[aten.cumprod.default], function=lambda x, d, *, dtype: {}["typo"]
+    )
+    monkeypatch.setitem(LOWERINGS, aten.cumprod.default, lowering)
+    with pytest.warns(UserWarning, match="cumprod.*runs on the CPU.*KeyError: 'typo'"):
+        assert torch.ones(1, 1, 1, 31).to(XLA).cumprod(3).sum().item() == 31
 
 
 def test_a_failed_compile_spoils_only_its_own_results(monkeypatch):

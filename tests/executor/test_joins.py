@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
-from support import XLA, assert_close, samples
+from support import XLA, assert_close, samples, too_much
 
 from torch_xlaplugin import sync
 from torch_xlaplugin._executor import joins
@@ -63,8 +62,8 @@ def test_what_converts_or_is_large_is_left_to_xla(monkeypatch):
 
 
 def test_a_spoiled_operand_spoils_the_result():
-    spoiled = F.embedding(torch.tensor([9]).to(XLA), torch.ones(3, 2).to(XLA))
-    with pytest.raises(IndexError):
+    spoiled = too_much(torch.ones(1).to(XLA))[None]
+    with pytest.raises(torch.OutOfMemoryError):
         sync(wait=True)
-    with pytest.raises(IndexError):
+    with pytest.raises(torch.OutOfMemoryError):
         torch.cat([spoiled, spoiled]).cpu()

@@ -3,17 +3,16 @@
 import itertools
 import threading
 import time
-from collections import OrderedDict, deque
+from unittest import mock
 
 import pytest
 import torch
-from support import XLA, assert_close, run_python, running, twins
+from support import XLA, assert_close, run_python, running, twins, unbounded
 from torch import nn
 
 import torch_xlaplugin as xla
 import torch_xlaplugin.core.xla_model as xm
 from torch_xlaplugin._base import statistics
-from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._executor import compiler, policy, programs
 from torch_xlaplugin.debug import explain, metrics
 
@@ -25,10 +24,7 @@ _widths = itertools.count(101)
 
 @pytest.fixture(autouse=True)
 def _as_in_a_new_process(monkeypatch):
-    fresh = {"_records": OrderedDict(), "_owed": deque(), "_steps": deque([[], [], []], maxlen=3)}
-    for name, value in (fresh | {"_marks": 0, "_repeats": 0, "_head_starts": 0}).items():
-        monkeypatch.setattr(policy, name, value)
-    _C.cool()
+    monkeypatch.setattr(policy, "_history", policy._History())
     with running("auto"):
         yield
         xm.wait_device_ops()
@@ -91,15 +87,16 @@ def test_shapes_that_never_repeat_reach_neither_jax_nor_the_compiler(monkeypatch
     assert metrics.metric_data("ExecuteTime")[0] == count("InterpretedRun") == 29
 
 
-def test_a_step_that_repeats_goes_on_while_it_compiles_and_is_then_taken_over(cheap, monkeypatch):
+def test_a_step_that_repeats_goes_on_while_it_compiles_and_is_then_taken_over(monkeypatch):
     may_end, build = threading.Event(), compiler.builder
     monkeypatch.setattr(compiler, "builder", lambda *args: may_end.wait(60) and build(*args))
+    monkeypatch.setattr(policy, "cost_ns", lambda operators: 1)
+    monkeypatch.setattr(policy, "_OVERLAP", 1e12)
     trainer = Trainer()
     for _ in range(12):
         trainer.step_and_read()
     assert compiler.running and programs_run() == 0
     may_end.set()
-    wait_for_background()
     metrics.clear_all()
     for _ in range(3):
         trainer.step_and_read()
@@ -169,23 +166,61 @@ def test_a_failed_compile_leaves_the_step_interpreted_with_one_warning(cheap, mo
     assert len(warnings) == 1 and programs_run() == 0
 
 
-def test_a_program_that_is_slower_than_the_interpreter_is_left(monkeypatch):
-    x, pack = torch.ones(next(_widths)).to(XLA), programs.Program.pack
-    monkeypatch.setattr(programs.Program, "pack", lambda *args: time.sleep(0.01) or pack(*args))
-    for _ in range(30):
-        x.add_(1)
-        xla.sync(wait=True)
-    assert programs_run() == 16
-    assert x[0].item() == 31
+def _ways_and_weights(steps=24):
+    """Whether each step of a seeded run had a program, and the bits that it ends with."""
+    torch.manual_seed(3)
+    layers = [m for _ in range(10) for m in (nn.Linear(23, 23), nn.GELU())]
+    model, ways = nn.Sequential(*layers).to(XLA), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(steps):
+        before = programs_run()
+        optimizer.zero_grad()
+        optimizer.param_groups[0]["lr"] = 0.1 / (1 + step // 18)
+        (loss := model(torch.randn(4, 23).to(XLA)).square().mean()).backward()
+        optimizer.step()
+        loss.item()
+        ways.append(programs_run() > before)
+    return ways, model[0].weight.tolist()
 
 
-def test_deterministic_algorithms_do_not_depend_on_the_clock():
+def test_the_step_that_switches_depends_on_neither_the_compiles_speed_nor_the_cache(monkeypatch):
+    monkeypatch.setattr(policy, "cost_ns", lambda operators: 2e6)
+    monkeypatch.setattr(policy, "_OVERLAP", 0.5)
+    runs, build = [], compiler.builder
+    for delay in 0, 0, 0.3:
+        monkeypatch.setattr(compiler, "builder", lambda *a, s=delay: time.sleep(s) or build(*a))
+        programs._programs.clear()
+        policy._start_afresh()
+        runs.append(_ways_and_weights())
+    assert runs[0] == runs[1] == runs[2]
+    assert {*runs[0][0]} == {False, True} and count("PersistentCacheHit")
+
+
+def test_with_cudnns_flag_a_second_seeded_run_switches_where_the_first_did(monkeypatch):
+    monkeypatch.setattr(policy, "cost_ns", lambda operators: 2e6)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    first = _ways_and_weights()
+    assert _ways_and_weights() == first
+    assert {*first[0]} == {False, True} and compiles() == 1
+
+
+def test_deterministic_algorithms_stay_interpreted(cheap):
     torch.use_deterministic_algorithms(True)
     try:
-        assert (torch.ones(3).to(XLA) * 2).sum().item() == 6
+        assert not any(_ways_and_weights(8)[0])
     finally:
         torch.use_deterministic_algorithms(False)
-    assert (programs_run(), count("InterpretedRun")) == (1, 0)
+    assert compiles() == 0
+
+
+def test_an_interrupt_while_a_call_is_planned_is_raised(cheap, monkeypatch):
+    monkeypatch.setattr(xla._lowering.planner, "plan", mock.Mock(side_effect=KeyboardInterrupt))
+    trainer = Trainer()
+    with pytest.raises(KeyboardInterrupt):
+        for _ in range(8):
+            trainer.step_and_read()
+    monkeypatch.undo()
+    trainer.step_and_read()
 
 
 def test_explain_names_the_line_that_keeps_a_step_from_being_compiled():
@@ -265,14 +300,16 @@ def test_the_way_is_read_as_people_type_it(monkeypatch):
     monkeypatch.undo()
 
 
-def test_a_head_start_compiles_the_very_step_that_has_an_index_check():
+@pytest.mark.parametrize("send", [lambda y: y.to(XLA), unbounded], ids=["at the call", "late"])
+def test_a_head_start_compiles_the_very_step_that_has_an_index_check(send, monkeypatch):
+    monkeypatch.setattr(policy, "_OVERLAP", 0)
     width = next(_widths)
     layers = [nn.Linear(width, width) for _ in range(6)]
     model = nn.Sequential(*layers).to(XLA)
     optimizer = torch.optim.AdamW(model.parameters())
     for _ in range(8):
         optimizer.zero_grad()
-        x, y = torch.randn(4, width).to(XLA), torch.randint(width, (4,)).to(XLA)
+        x, y = torch.randn(4, width).to(XLA), send(torch.randint(width, (4,)))
         nn.functional.cross_entropy(model(x), y).backward()
         optimizer.step()
         xla.sync()

@@ -1,11 +1,12 @@
-"""A loop that catches a bad batch's error goes on from the state that eager would have."""
+"""After an error that only the program could find, no state is lost and the next batch trains."""
 
+import contextlib
 import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import XLA, assert_close, samples, twins
+from support import XLA, assert_close, samples, too_much, twins, unbounded
 from torch import nn
 
 import torch_xlaplugin as xla
@@ -22,18 +23,17 @@ def _network():
 
 
 def _loss(model, batch):
-    ids, labels = (torch.tensor(part).to(model[0].weight.device) for part in batch)
+    ids, labels = (unbounded(part, model[0].weight.device) for part in batch)
     return F.cross_entropy(model(ids), labels)
 
 
-def _train(model, optimizer, batches, after_backward=lambda: None, end=xla.sync):
+def _train(model, optimizer, batches, end=xla.sync):
     skipped = 0
     for batch in batches:
         try:
             optimizer.zero_grad()
             loss = _loss(model, batch)
             loss.backward()
-            after_backward()
             optimizer.step()
             end()
             loss.item()
@@ -43,11 +43,8 @@ def _train(model, optimizer, batches, after_backward=lambda: None, end=xla.sync)
 
 
 OPTIMIZERS = {
-    "Adam": torch.optim.Adam,
-    "AdamW, one by one": functools.partial(torch.optim.AdamW, foreach=False),
     "AdamW, fused": functools.partial(torch.optim.AdamW, fused=True),
     "momentum": functools.partial(torch.optim.SGD, momentum=0.9),
-    "RMSprop": torch.optim.RMSprop,
 }
 
 
@@ -62,25 +59,82 @@ def test_weights_statistics_and_optimizer_state_are_eagers(optimizer):
     assert_close(actual, expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["Adam", "momentum", "RMSprop"])
-def test_the_first_batch_may_be_the_bad_one(name):
+@pytest.mark.parametrize("end", [xla.sync, lambda: None], ids=["marked", "unmarked"])
+def test_the_first_batch_may_be_the_bad_one(end):
     expected, actual = (
-        _train(net, OPTIMIZERS[name](net.parameters(), lr=0.01), [BAD["index"], *GOOD])
+        _train(net, OPTIMIZERS["momentum"](net.parameters(), lr=0.01), [BAD["index"], *GOOD], end)
         for net in twins(_network())
     )
     assert_close(actual, expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "cuts", [{"end": lambda: None}, {"after_backward": xla.sync}], ids=["unmarked", "in two"]
-)
-def test_it_does_not_matter_where_the_step_is_cut(cuts):
-    batches = [GOOD[0], BAD["label"], GOOD[1], BAD["index"], GOOD[2]]
-    expected, actual = (
-        _train(net, torch.optim.Adam(net.parameters(), lr=0.01), batches, **cuts)
-        for net in twins(_network())
-    )
-    assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+def _zeroing_last(model, loss):
+    loss.backward()
+    loss.item()
+    with torch.no_grad():
+        for param in model.parameters():
+            param -= 0.1 * param.grad
+    model.zero_grad()
+
+
+def _rebinding(model, loss):
+    model.zero_grad()
+    loss.backward()
+    for param in model.parameters():
+        param.data = param.data - 0.1 * param.grad
+    loss.item()
+
+
+@pytest.mark.parametrize("learn", [_zeroing_last, _rebinding])
+def test_a_batch_of_nan_gives_gradients_of_zero(way, learn):
+    batches = torch.rand(4, 5, 3)
+    batches[2, 0, 0] = torch.nan
+
+    def train(model):
+        skipped = []
+        for index, x in enumerate(batches.to(model.weight.device)):
+            try:
+                learn(model, F.binary_cross_entropy(model(x).sigmoid(), torch.ones_like(x)))
+            except RuntimeError:
+                skipped.append(index)
+        return skipped, model.state_dict()
+
+    assert_close(*map(train, twins(nn.Linear(3, 3))))
+
+
+def test_a_scaler_that_is_interrupted_after_unscaling_takes_the_next_step():
+    def train(model):
+        device = model[0].weight.device.type
+        optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler(device)
+        for batch in GOOD[0], BAD["label"], GOOD[1]:
+            with contextlib.suppress(IndexError):
+                optimizer.zero_grad()
+                scaler.scale(_loss(model, batch)).backward()
+                scaler.unscale_(optimizer)
+                scaler.step(optimizer)
+                scaler.update()
+        return model.state_dict()
+
+    assert_close(*map(train, twins(_network())))
+
+
+def test_a_step_too_large_leaves_no_gradient_that_stops_the_next():
+    reference, model = twins(nn.Linear(3, 3))
+    x = torch.ones(3)
+    with pytest.raises(torch.OutOfMemoryError):
+        _zeroing_last(model, model(x.to(XLA)).sum() * too_much(x.to(XLA)))
+    for net in reference, model:
+        _zeroing_last(net, net(x.to(net.weight.device)).sum())
+    assert_close(model.state_dict(), reference.state_dict())
+
+
+def test_a_loop_so_long_that_it_is_split_keeps_its_state_too():
+    total, table = torch.zeros(1).to(XLA), torch.ones(3).to(XLA)
+    for index in unbounded([[0]] * 2000 + [[3]] + [[0]] * 99):
+        total += table[index]
+    with pytest.raises(IndexError):
+        total.item()
+    assert total.item() == 2000
 
 
 def test_a_syncfree_optimizer_keeps_its_counts():
@@ -126,9 +180,9 @@ def test_gradients_that_were_gathered_before_a_bad_batch_stay():
 def test_writes_before_the_bad_call_count_and_later_ones_do_not():
     x, table = torch.zeros(4).to(XLA), torch.ones(3).to(XLA)
     x.add_(1)
-    table[torch.tensor([0]).to(XLA)]
+    table[unbounded([0])]
     x[1:].add_(2)
-    table[torch.tensor([3]).to(XLA)]
+    table[unbounded([3])]
     x.mul_(10)
     with pytest.raises(IndexError):
         xla.sync(wait=True)

@@ -122,3 +122,28 @@ def test_a_file_has_the_oldest_version_that_can_hold_it(shapes, version, tmp_pat
     converted(nn.Linear(2, 2), torch.ones(3, 2), shapes=[shapes]).save(tmp_path)
     manifest = json.loads(zipfile.ZipFile(tmp_path / "stablehlo.zip").read("manifest.json"))
     assert manifest["version"] == version
+
+
+def test_strides_pooling_and_resizing_take_any_height_and_width():
+    model = nn.Sequential(
+        *(nn.Conv2d(1, 2, 3, 2, 1), nn.MaxPool2d(3, 2, 1), nn.Upsample(scale_factor=1.5)),
+        *(nn.AvgPool2d(3, 1, 1, count_include_pad=False), nn.ConvTranspose2d(2, 2, 2, 2)),
+        *(nn.Upsample(scale_factor=2, mode="bilinear"), nn.AdaptiveMaxPool2d(3)),
+    )
+    side = Dim.DYNAMIC(min=16, max=256)
+    program = converted(
+        model, torch.randn(2, 1, 32, 24), shapes=[{0: Dim.DYNAMIC, 2: side, 3: side}]
+    )
+    for x in torch.randn(1, 1, 21, 35), torch.randn(3, 1, 64, 16):
+        assert_close(program(x), model(x))
+
+
+@pytest.mark.parametrize("shapes", [{}, {0: BATCH}], ids=["fixed", "open"])
+def test_a_program_has_eagers_arithmetic_also_without_torch(shapes, tmp_path):
+    model = Wrapped(lambda x, y: ((x / 41).long(), y.amax(), (x / 9).exp().log().isinf()))
+    x, y = torch.arange(8192.0) * 41, torch.ones(8192).index_fill(0, torch.tensor(7), torch.nan)
+    program = converted(model, x, y, shapes=[shapes, shapes])
+    program.save(tmp_path)
+    assert_close(program(x, y), model(x, y))
+    alone = torch_xlaplugin_loader.load(tmp_path)(x.numpy(), y.numpy())
+    assert_close(list(map(torch.from_numpy, alone)), model(x, y))

@@ -354,3 +354,13 @@ def test_a_mistake_raises_at_the_call_and_spares_the_step(call, error, message):
     with pytest.raises(error, match=message):
         call(x)
     assert x.tolist() == [2, 2]
+
+
+def test_each_result_is_rounded_as_on_the_rest_of_the_device():
+    def compute(x, library):
+        return x / 41, x / 7 / 3, (x + 1e9) - 1e9, library.isinf(library.log(library.exp(x)))
+
+    x = torch.arange(1000.0) * 41
+    assert_close(
+        call_jax(lambda x: compute(x, jnp), (x.to(XLA),)), compute(x, torch), rtol=0, atol=0
+    )

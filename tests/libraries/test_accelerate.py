@@ -79,13 +79,16 @@ def test_the_one_process_is_the_main_one(capsys):
     assert capsys.readouterr().out == "heard\n"
 
 
-def test_on_a_tpu_its_bfloat16_switch_is_warned_of(monkeypatch):
+@pytest.mark.filterwarnings("error:XLA_USE_BF16")
+def test_on_a_tpu_bfloat16_means_autocast(monkeypatch):
     monkeypatch.setattr(runtime, "device_type", lambda: "TPU")
     accelerator = Accelerator(mixed_precision="bf16", gradient_accumulation_steps=2)
     model, optimizer, loader = accelerator.prepare(*parts())
-    with pytest.warns(UserWarning, match="XLA_USE_BF16 is set"):
-        train(accelerator, model, optimizer, loader, 1)
-    assert_close(model(X.to(XLA)), cpu_logits(1))
+    seen = set()
+    model[2].register_forward_hook(lambda *call: seen.add(call[-1].dtype))
+    train(accelerator, model, optimizer, loader, 1)
+    assert seen == {torch.bfloat16}
+    assert_close(model(X.to(XLA)), cpu_logits(1), rtol=0, atol=0.03)
 
 
 @pytest.fixture
@@ -120,3 +123,11 @@ def test_on_cuda_autocast_survives_errors_and_torch_compile(_as_on_cuda):
     assert not torch.is_autocast_enabled("xla")
     assert torch.compile(square)(X.to(XLA)).dtype == torch.float16
     assert not torch.is_autocast_enabled("xla")
+
+
+def test_cpu_true_keeps_it_on_the_cpu():
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    model, optimizer, loader = accelerator.prepare(*parts())
+    train(accelerator, model, optimizer, loader, 1)
+    assert accelerator.device.type == "cpu"
+    torch.testing.assert_close(model(X), cpu_logits(1))

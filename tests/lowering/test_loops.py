@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from support import XLA, assert_close, assert_like_eager, twins
+from support import XLA, assert_close, assert_like_eager, twins, unbounded
 from torch import nn
 
 import torch_xlaplugin
@@ -76,7 +76,7 @@ def test_each_turn_draws_the_numbers_that_it_would_alone(turns):
 
 def test_a_bad_index_in_one_turn_is_raised_and_keeps_the_state(turns):
     table, state = torch.randn(5, 4).to(XLA), torch.ones(4).to(XLA)
-    ids = torch.zeros(40, 1, dtype=torch.long).index_fill(0, torch.tensor(20), 5).to(XLA)
+    ids = unbounded(torch.zeros(40, 1).index_fill(0, torch.tensor(20), 5))
     x = state
     for row in ids:
         x = (x + F.embedding(row, table)[0]).tanh()

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import XLA, assert_close, assert_like_eager, samples
+from support import XLA, assert_close, assert_like_eager, samples, unbounded
 
 
 def with_gradient(function):
@@ -98,7 +98,7 @@ def test_batch_norm_from_the_statistics_of_two_replicas():
 
 
 def ints(*values):
-    return torch.tensor(values, device=XLA)
+    return unbounded(values)
 
 
 @pytest.mark.parametrize(

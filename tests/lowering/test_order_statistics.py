@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import XLA, assert_like_eager
+from support import XLA, assert_like_eager, unbounded
 
 NAN, INF = math.nan, math.inf
 ROWS = torch.tensor(
@@ -45,7 +45,7 @@ def test_integer_edges_are_searched_for_a_fraction():
 def test_a_sorter_out_of_range_raises():
     edges = torch.arange(3.0, device=XLA)
     with pytest.raises(IndexError, match="searchsorted"):
-        torch.searchsorted(edges, edges, sorter=torch.tensor([0, 1, 3], device=XLA)).cpu()
+        torch.searchsorted(edges, edges, sorter=unbounded([0, 1, 3])).cpu()
 
 
 @pytest.mark.usefixtures("way")

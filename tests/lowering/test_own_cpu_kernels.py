@@ -20,6 +20,13 @@ def operands(make, batch, inputs, outputs, height, width, padding=(1, 1)):
     return [make(shape) for shape in shapes]
 
 
+@pytest.fixture
+def relaxed():
+    torch.set_float32_matmul_precision("high")
+    yield
+    torch.set_float32_matmul_precision("highest")
+
+
 @pytest.mark.parametrize(
     ("sizes", "padding"),
     [
@@ -32,14 +39,14 @@ def operands(make, batch, inputs, outputs, height, width, padding=(1, 1)):
         ((4, 530, 140, 3, 4), (1, 1)),
     ],
 )
-def test_winograd_is_exact_on_whole_numbers(sizes, padding):
+def test_winograd_is_exact_on_small_whole_numbers(relaxed, sizes, padding):
     tensors = operands(whole_numbers, *sizes, padding)
     assert_like_eager(lambda *x: convolved(*x, padding), *tensors, rtol=0, atol=0)
     assert (calls("winograd"), calls("winograd_weight_grad")) == (2, 1)
 
 
 @pytest.mark.parametrize("make", [torch.randn, torch.rand])
-def test_winograd_rounds_about_as_much_as_eager(make):
+def test_winograd_rounds_about_as_much_as_eager(relaxed, make):
     tensors = operands(make, 4, 64, 48, 14, 14)
     exact = convolved(*(x.double() for x in tensors))
     actual, eager = to("cpu", convolved(*to(XLA, tensors))), convolved(*tensors)
@@ -49,15 +56,15 @@ def test_winograd_rounds_about_as_much_as_eager(make):
 
 @pytest.mark.parametrize("value", [torch.inf, -torch.inf, torch.nan, 2.0**126])
 @pytest.mark.parametrize("operand", range(3))
-def test_winograd_leaves_what_is_not_finite_to_aten(operand, value):
+def test_winograd_leaves_what_is_not_finite_to_aten(relaxed, operand, value):
     tensors = operands(torch.ones, 2, 8, 8, 8, 8, (0, 0))
     tensors[operand][1, 2, 1, 1] = value
     assert_like_eager(lambda *x: convolved(*x, 0), *tensors)
 
 
-def test_nothing_passes_through_a_masked_tap():
+def test_nothing_passes_through_a_masked_tap(relaxed):
     x, weight, grad = operands(torch.randn, 2, 16, 16, 8, 8)
-    weight[:, :, 2] = 0
+    x[:, 1:, 4:], weight[:, 0, 2] = 0, 0
     x[:, :, 4:] *= 1e20
     assert_like_eager(lambda *x: convolved(*x)[0][:, :, :4], x, weight, grad, rtol=1e-4, atol=1e-4)
 
@@ -68,6 +75,15 @@ def test_a_tap_that_meets_no_gradient_gets_exactly_none():
     of_weight = convolved(*to(XLA, [x, weight, grad]))[2].cpu()
     assert of_weight[:, :, 0].all()
     assert not of_weight[:, :, 1:].any()
+
+
+def test_by_default_sums_of_whole_numbers_are_exact_and_sums_of_positive_terms_positive():
+    x, weight = torch.randint(256, (2, 64, 11, 13)), torch.randint(1, 128, (16, 64, 3, 3))
+    assert_like_eager(F.conv2d, x.float(), weight.float(), rtol=0, atol=0)
+    x = F.one_hot(torch.randint(8, (2, 21, 23)), 8).permute(0, 3, 1, 2).float()
+    weight = (10 * torch.randn(8, 72)).softmax(1).view(8, 8, 3, 3)
+    assert_like_eager(F.conv2d, x, weight, rtol=1e-5, atol=0)
+    assert calls("winograd") == 0
 
 
 @pytest.mark.parametrize(

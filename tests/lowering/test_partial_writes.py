@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import XLA, assert_close
+from support import XLA, assert_close, unbounded
 
 import torch_xlaplugin as xla
 from torch_xlaplugin._executor import programs
@@ -34,7 +34,7 @@ def on_device(tensors):
 
 
 def look_up(index):
-    return F.embedding(torch.tensor([index]).to(XLA), torch.ones(3, 3).to(XLA))
+    return F.embedding(unbounded([index]), torch.ones(3, 3).to(XLA))
 
 
 @pytest.mark.parametrize("name", WRITES)
@@ -62,7 +62,7 @@ def test_an_earlier_failure_leaves_the_cache_alone(name):
     assert_close(cache, original[0], rtol=0, atol=0)
 
 
-def test_what_reads_a_stopped_write_has_no_value():
+def test_what_reads_a_stopped_write_raises():
     cache, at, rows = on_device(operands())
     look_up(7)
     total = cache.index_copy_(1, at, rows).sum()
@@ -83,8 +83,8 @@ def test_a_later_failure_leaves_it_written():
 
 def test_a_place_past_the_end_leaves_the_cache_alone():
     original = operands()
-    cache, at, rows = on_device(original)
-    cache.index_copy_(1, at + 24, rows)
+    cache, _, rows = on_device(original)
+    cache.index_copy_(1, unbounded([64, 3]), rows)
     with pytest.raises(IndexError, match="index_copy"):
         xla.sync(wait=True)
     assert_close(cache, original[0], rtol=0, atol=0)
@@ -94,7 +94,7 @@ def test_a_place_past_the_end_leaves_the_cache_alone():
 def test_the_cache_is_not_copied(name):
     cache, at, rows = on_device(operands())
     look_up(0)
-    WRITES[name](cache, at, rows)
+    WRITES[name](cache, at.double().long(), rows)
     _scores = rows @ cache.mT
     xla.sync(wait=True)
     executable = next(reversed(programs._programs.values())).compiled.result()

@@ -44,3 +44,22 @@ def test_checkpointing_halves_the_memory_and_changes_no_gradient(plain, function
     )
     assert_close(gradients, plain[0])
     assert temporaries < plain[1] / 2
+
+
+@pytest.mark.cpu
+def test_checkpointing_saves_memory_under_torch_compile():
+    def temporaries(through):
+        blocks = [nn.Sequential(*wide_block()[:2], nn.Linear(256, 16)).to(XLA) for _ in range(6)]
+
+        @torch.compile(backend="openxla")
+        def loss(y):
+            for block in blocks:
+                y = y + through(block, y)
+            return y.sum()
+
+        loss(torch.randn(512, 16).to(XLA)).backward()
+        xla.sync(wait=True)
+        return next(reversed(programs._programs.values())).needs.temporaries
+
+    saving = temporaries(lambda block, x: checkpoint(block, x, use_reentrant=False))
+    assert saving < temporaries(lambda block, x: block(x)) / 2

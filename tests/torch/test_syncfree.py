@@ -169,3 +169,13 @@ def test_counts_stay_apart_as_parameters_come_and_go(ours, theirs, options):
             pairs[0].load_state_dict(pairs[0].state_dict())
     assert_close(*(optimizer.param_groups[0]["params"] for optimizer in pairs))
     assert_close(*(optimizer.state_dict()["state"] for optimizer in pairs))
+
+
+@pytest.mark.parametrize("kind", [syncfree.SGD, syncfree.Adam, torch.optim.Adam])
+def test_parameters_that_share_memory_each_get_their_update(kind):
+    flat = torch.zeros(6).to("xla")
+    params = [torch.nn.Parameter(part) for part in (flat[:2], flat[2:], flat[4:])]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    kind(params, lr=1).step()
+    assert flat.round().tolist() == [-1, -1, -1, -1, -2, -2]

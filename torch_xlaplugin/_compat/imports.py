@@ -13,6 +13,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
+from torch_xlaplugin._compat import accelerate
 from torch_xlaplugin._compat.missing import explanation
 
 _PACKAGE = "torch_xlaplugin"
@@ -59,6 +60,8 @@ class _Finder(MetaPathFinder, Loader):
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         package, _, rest = name.partition(".")
+        if package == "accelerate":
+            accelerate.install()
         if not rest or sys.modules.get(package) is not sys.modules.get(_PACKAGE, self):
             return None
         real = f"{_PACKAGE}.{_MOVED.get(rest, rest)}"

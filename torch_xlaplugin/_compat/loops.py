@@ -37,6 +37,8 @@ class _Flat:
         self.xs, self._of_xs = pytree.tree_flatten(xs)
 
     def __call__(self, carry: Sequence[Any], row: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        # The function may change its carry in place, and that may be an earlier turn's `y` too.
+        carry = pytree.tree_map_only(torch.Tensor, torch.clone, list(carry))
         new, y = self._fn(self._of_carry.unflatten(carry), self._of_xs.unflatten(row))
         leaves, structure = pytree.tree_flatten(new)
         if structure != self._of_carry:
@@ -65,7 +67,7 @@ def _repeat(name: str, flat: _Flat, count: int, recomputes: bool = False) -> tup
     carry, rows, made = flat.carry, [x.unbind() for x in flat.xs], []
     for turn in range(count):
         carry, ys = flat(carry, [row[turn] for row in rows])
-        made.append([y.clone() for y in ys])  # A later turn may change it in place.
+        made.append(ys)
     if failure:  # Only now, since an error of the function's own has been raised again.
         _warn(name, failure)
     return flat.results(carry, list(map(torch.stack, zip(*made, strict=True))))

@@ -55,6 +55,11 @@ def reads() -> int:
     return _reads + _C.reads_at_once()
 
 
+def errors_raised() -> int:
+    """How many errors have come later than the call that caused them."""
+    return _flight.raised
+
+
 def set_eager_mode(enabled: bool) -> None:
     """Starts each operator as it is recorded, and does not wait for it."""
     global eager_mode
@@ -180,6 +185,7 @@ def _start_all() -> None:
                 _launches.popleft()
             failure = failure or error
     if failure:
+        _flight.raised += 1
         raise errors.translated(failure) from failure
     if recompiles.due:
         recompiles.warn()

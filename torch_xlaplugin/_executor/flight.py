@@ -53,6 +53,7 @@ class Flight:
         self._changed = threading.Condition()
         self._started = self._finished = self._awaited = 0
         self._last_end_ns = 0
+        self.raised = 0  # How many errors have reached the script.
         self._unreported: list[_Unreported] = []  # Guarded by `_changed`.
         self._watcher: threading.Thread | None = None
 
@@ -94,6 +95,7 @@ class Flight:
             due = [each for each in self._of_this_thread() if each.run <= self._awaited]
             self._unreported = [each for each in self._unreported if each not in due]
         if due:
+            self.raised += 1
             error = copy.copy(due[0].error)  # The stored one must never gather a traceback.
             if at_call and due[0].thread:
                 error.args = (str(error).removesuffix(_ADVICE),)

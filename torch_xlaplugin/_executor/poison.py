@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from torch_xlaplugin._base.extension import _C
+from torch_xlaplugin._lowering import partial_writes
 from torch_xlaplugin._lowering.graph import Graph
 from torch_xlaplugin._lowering.storage import Restore
 
@@ -16,8 +17,9 @@ def spread(
 ) -> Iterable[tuple[int, Exception]]:
     """The outputs that depend on an input with no value or on a failed check, with the error."""
     errors = {~index: error for index, error in from_inputs.items()}
+    stops, _ = partial_writes.stops(graph.nodes)
     for node in graph.nodes:
-        operands = node.operands
+        operands = [*node.operands, *stops.get(node.number, ())]
         if isinstance(node.call, Restore):
             operands = [operands[1 if from_nodes and operands[0] in errors else 2]]
         inherited = (errors[value] for value in operands if value in errors)

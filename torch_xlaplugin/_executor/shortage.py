@@ -47,7 +47,7 @@ def _overwritten(graph: Graph, value: int) -> int | None:
     if not isinstance(node.call, Call):
         if node.call.kind != storage.WRITE:
             return None
-        return node.operands[isinstance(node.call, storage.Restore)]
+        return node.operands[-1 if isinstance(node.call, storage.Restore) else 0]
     results = node.results[: -1 if node.call.checks else None]  # The last is then a flag.
     for write, result in zip(node.call.writes[::-1], results[::-1], strict=False):
         if result == value and write.operand in node.call.reads and not write.resize:

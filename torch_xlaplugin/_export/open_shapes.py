@@ -6,6 +6,7 @@ symbolic sizes, and views, which a functional graph never writes through, are pl
 
 import itertools
 import operator
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,9 +25,11 @@ from torch_xlaplugin._export.sizes import Sizes
 from torch_xlaplugin._lowering import checks, handwritten, schemas
 from torch_xlaplugin._lowering.call import Values, fit
 from torch_xlaplugin._lowering.registry import DECOMPOSITIONS, LOWERINGS, aten
+from torch_xlaplugin._lowering.rounding import settled
 from torch_xlaplugin._lowering.specs import JAX_DTYPES, Layout, Number, Operand, leaves, map_leaves
 
 _BATCH_NORM = aten._native_batch_norm_legit_functional.default
+_RESIZES = re.compile(r"aten::_?upsample_(nearest|nearest_exact|\w*linear|bicubic)\dd(\.vec)?")
 _OF_FLOATS: dict[str, Any] = {"sym_float": jnp.asarray, "sym_sqrt": jnp.sqrt, "_sym_sqrt": jnp.sqrt}
 
 
@@ -88,8 +91,10 @@ _PLAIN: dict[Any, Callable[..., Any]] = {
 def decomposed(exported: ExportedProgram) -> ExportedProgram:
     """Into operators that have lowerings."""
     table = torch.export.default_decompositions().materialize() | DECOMPOSITIONS
-    table |= {_BATCH_NORM: decomposition_table[_BATCH_NORM]}
-    kept = LOWERINGS.keys() | {
+    # Our lowerings of these work out the places to read from fixed sizes.
+    resizing = {op for op in decomposition_table if _RESIZES.fullmatch(op.name())}
+    table |= {op: decomposition_table[op] for op in (_BATCH_NORM, *resizing)}
+    kept = LOWERINGS.keys() - resizing | {
         aten.copy.default,
         aten.select_scatter.default,
         aten.slice_scatter.default,
@@ -150,7 +155,7 @@ class Emitter(fx.Interpreter):
         self.checks += [(c._replace(message=f"{op._schema.name} {c.message}"), f) for c, f in found]
         remaining = iter(arrays)
         return map_leaves(
-            lambda x: fit(next(remaining), x) if isinstance(x, Layout) else x, returns
+            lambda x: settled(fit(next(remaining), x)) if isinstance(x, Layout) else x, returns
         )
 
     def _call(self, node: fx.Node) -> Any:

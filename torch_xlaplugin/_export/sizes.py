@@ -2,12 +2,16 @@
 
 import functools
 import math
+import operator
+from fractions import Fraction
 from typing import Any
 
 import jax
+import numpy as np
 import sympy
 import torch
 from torch.export import ExportedProgram
+from torch.utils._sympy.value_ranges import bound_sympy
 
 from torch_xlaplugin_loader._program import Dimension, Range, Size
 
@@ -22,6 +26,32 @@ _FUNCTIONS: dict[str, Any] = {
     "Max": lambda *items: functools.reduce(jax.core.max_dim, items),
     "Min": lambda *items: functools.reduce(jax.core.min_dim, items),
 }
+_ON_ARRAYS = _FUNCTIONS | {
+    "Max": lambda *items: functools.reduce(np.maximum, items),
+    "Min": lambda *items: functools.reduce(np.minimum, items),
+    "And": lambda *items: functools.reduce(operator.and_, items),
+    "Or": lambda *items: functools.reduce(operator.or_, items),
+    **{"Equality": operator.eq, "LessThan": operator.le, "StrictLessThan": operator.lt},
+    **{"Unequality": operator.ne, "GreaterThan": operator.ge, "StrictGreaterThan": operator.gt},
+}
+_MAX_TRIED_SIZES = 1 << 24
+
+
+def _evaluate(expression: Any, symbols: dict[Any, Any], functions: dict[str, Any]) -> Any:
+    if expression.is_Integer:
+        return int(expression)
+    if expression in symbols:
+        return symbols[expression]
+    name = type(expression).__name__
+    if function := functions.get(name):
+        return function(*(_evaluate(part, symbols, functions) for part in expression.args))
+    # A size times a scale factor. With a factor such as 1.1, the product would be rounded first.
+    if name in ("TruncToInt", "FloorToInt"):
+        factor, size = expression.args[0].as_coeff_Mul()
+        times, over = Fraction(float(factor)).as_integer_ratio()
+        if type(size).__name__ == "ToFloat" and over <= 1024:
+            return _evaluate(size.args[0], symbols, functions) * times // over
+    raise NotImplementedError(f"its size {expression} does not follow from the inputs' shapes")
 
 
 def _expression(size: Any) -> Any:
@@ -34,13 +64,26 @@ def is_open(value: Any) -> bool:
     return any(isinstance(size, torch.SymInt) and size.node.expr.free_symbols for size in sizes)
 
 
-def _is_always_true(condition: Any) -> bool:
-    """sympy's Min and Max see that 4 * n is less than 8 * n, and those of torch 2.11 do not."""
+def _is_always_true(condition: Any, ranges: dict[Any, Any]) -> bool:
+    """Strided layers leave conditions such as `size // 2 != 1`, which a range may well meet."""
+    # sympy's Min and Max see that 4 * n is less than 8 * n, and those of torch 2.11 do not.
     simplified = condition.replace(
         lambda part: type(part).__name__ in ("Min", "Max"),
         lambda part: getattr(sympy, type(part).__name__)(*part.args),
     )
-    return simplified is sympy.true
+    if sympy.true in (simplified, bound_sympy(condition, ranges).lower):
+        return True
+    spans = {symbol: ranges[symbol] for symbol in condition.free_symbols}
+    if (
+        math.prod(float(span.upper) - float(span.lower) + 1 for span in spans.values())
+        > _MAX_TRIED_SIZES
+    ):
+        return False
+    grid = np.ix_(*(np.arange(int(span.lower), int(span.upper) + 1) for span in spans.values()))
+    try:
+        return bool(np.all(_evaluate(condition, dict(zip(spans, grid, strict=True)), _ON_ARRAYS)))
+    except NotImplementedError:
+        return False
 
 
 def refuse_conditions(exported: ExportedProgram) -> None:
@@ -48,10 +91,12 @@ def refuse_conditions(exported: ExportedProgram) -> None:
     values = (node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder"))
     size: Any = next(n for x in values if torch.is_tensor(x) for n in x.shape if is_open(n))
     guards = size.node.shape_env.get_nontrivial_guards()
-    if conditions := [guard for guard in guards if not _is_always_true(guard)]:
+    ranges = size.node.shape_env.var_to_range
+    if conditions := [guard for guard in guards if not _is_always_true(guard, ranges)]:
         raise NotImplementedError(
             f"The program holds only where {' and '.join(map(str, conditions))}, and a saved one "
-            "keeps just a range for each size. Give those with torch.export.Dim(name, min=, max=)."
+            "keeps just a range for each size. Give those with torch.export.Dim(name, min=, max=), "
+            "and a size that has to be a multiple as, say, 8 * Dim(name)."
         )
 
 
@@ -73,17 +118,8 @@ class Sizes:
         dims = jax.export.symbolic_shape(", ".join(self.ranges), constraints=bounds)
         self._dims = dict(zip(self._names, dims, strict=True))
 
-    def _convert(self, expression: Any) -> Any:
-        if expression.is_Integer:
-            return int(expression)
-        if expression in self._dims:
-            return self._dims[expression]
-        if function := _FUNCTIONS.get(type(expression).__name__):
-            return function(*map(self._convert, expression.args))
-        raise NotImplementedError(f"its size {expression} does not follow from the inputs' shapes")
-
     def for_jax(self, size: Any) -> Any:
-        return self._convert(_expression(size))
+        return _evaluate(_expression(size), self._dims, _FUNCTIONS)
 
     def of_input(self, size: Any) -> Size:
         if not (symbols := (expression := _expression(size)).free_symbols):

@@ -19,6 +19,7 @@ from jax.interpreters import mlir
 
 from torch_xlaplugin._jax_calls.fingerprint import fingerprint, primitives
 from torch_xlaplugin._lowering import checks
+from torch_xlaplugin._lowering.arithmetic_guards import with_each_result_rounded
 from torch_xlaplugin._lowering.arrays import to_device
 from torch_xlaplugin._lowering.kernels import Kernel
 from torch_xlaplugin._lowering.specs import TORCH_DTYPES
@@ -38,7 +39,7 @@ _sealed.def_abstract_eval(lambda *_, function, x64, results: results)
 
 def _lower_sealed(context: Any, *operands: Any, function: Any, x64: bool, results: Any) -> Any:
     with jax.enable_x64(x64):
-        return mlir.lower_fun(function)(context, *operands)
+        return mlir.lower_fun(function)(with_each_result_rounded(context), *operands)
 
 
 mlir.register_lowering(_sealed, _lower_sealed)

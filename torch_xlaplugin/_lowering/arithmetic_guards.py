@@ -11,25 +11,16 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import mlir
 from jax.stages import Lowered, Wrapped
 
 from torch_xlaplugin._lowering import denormals
+from torch_xlaplugin._lowering.rounding import settled
 from torch_xlaplugin._lowering.selection import Replaceable, replaceable
+from torch_xlaplugin_loader import _arithmetic
 
-
-def entangled(a: Array, b: Array) -> tuple[Array, Array]:
-    """Each depends on the other, so XLA sees no constant or broadcast whose reciprocal to take."""
-    a, b = jnp.broadcast_arrays(a, b)
-    a = lax.select(b == b, a, b)
-    return a, lax.select(a == a, b, a)
-
-
-@replaceable
-def quotient(a: Array, b: Array) -> Array:
-    return lax.div(*entangled(a, b)) if jnp.issubdtype(a.dtype, jnp.floating) else lax.div(a, b)
+quotient = replaceable(_arithmetic.quotient)
 
 
 @replaceable
@@ -37,18 +28,17 @@ def root(x: Array) -> Array:
     return lax.sqrt(x)
 
 
-def with_plain_rules(context: Any) -> Any:
-    """For use within a rule that stands in for JAX's own."""
-    plain = context.module_context.replace(
-        lowering_parameters=mlir.LoweringParameters(), lowering_cache={}
-    )
+def with_rules(context: Any, rules: Iterable[Any] = ()) -> Any:
+    """With JAX's own rules but for these. A rule that stands in for one of JAX's needs that."""
+    parameters = mlir.LoweringParameters(override_lowering_rules=tuple(rules) or None)
+    plain = context.module_context.replace(lowering_parameters=parameters, lowering_cache={})
     return context.replace(module_context=plain)
 
 
 def _rule(piece: Replaceable) -> Any:
     def lower(context: Any, *operands: Any, **_: Any) -> Any:
         rule = mlir.lower_fun(piece.choose(context), multiple_results=False)
-        return rule(with_plain_rules(context), *operands)
+        return rule(with_rules(context), *operands)
 
     return lower
 
@@ -61,6 +51,21 @@ _PIECES = {
     lax.rsqrt_p: denormals.rsqrt,
 }
 RULES: tuple[Any, ...] = tuple((primitive, _rule(piece)) for primitive, piece in _PIECES.items())
+
+
+def _settling(primitive: Any, inner: Any) -> Any:
+    def lower(context: Any, *operands: Any, **params: Any) -> Any:
+        rule = mlir.lower_fun(lambda *x: settled(primitive.bind(*x, **params)), False)
+        return rule(with_rules(context, [(primitive, inner)] if inner else ()), *operands)
+
+    return lower
+
+
+def with_each_result_rounded(context: Any) -> Any:
+    """For JAX code that is not ours, in which each primitive counts as an operator."""
+    rules = dict(context.module_context.lowering_parameters.override_lowering_rules or ())
+    rounded = *_PIECES, lax.add_p, lax.sub_p, lax.mul_p, lax.pow_p, lax.integer_pow_p, lax.square_p
+    return with_rules(context, (rules | {p: _settling(p, rules.get(p)) for p in rounded}).items())
 
 
 def lower(

@@ -81,6 +81,7 @@ _MOVES = {
     "dynamic_update_slice": slice(2),
     **dict.fromkeys(("scatter", "scatter-min", "scatter-max"), slice(0, 3, 2)),
 }
+_KEEP_DOUBLES = "convert_element_type", "broadcast_in_dim", "reshape"
 _BINARY = {"add": Op.ADD, "mul": Op.MULTIPLY, "div": Op.QUOTIENT}
 _CHOICES = {"min": Op.MINIMUM, "max": Op.MAXIMUM}
 
@@ -91,6 +92,11 @@ def _is_integer(var: Any) -> bool:
 
 def _is_bool(var: Any) -> bool:
     return getattr(var.aval, "dtype", None) == np.bool_
+
+
+def _is_double(var: Any) -> bool:
+    """A Python float, such as the value of `F.pad`, has the bounds of the integer it would make."""
+    return getattr(var.aval, "dtype", None) == np.float64
 
 
 class _Builder:
@@ -133,10 +139,13 @@ class _Builder:
         return self.moved(Op.FIT, register, self.constant(int(limits.min), int(limits.max)))
 
     def of_constant(self, var: Any, value: Any) -> int:
-        if not (_is_integer(var) or _is_bool(var)) or isinstance(value, jax.core.Tracer):
+        is_number = _is_integer(var) or _is_bool(var) or _is_double(var)
+        if not is_number or isinstance(value, jax.core.Tracer):
             return self.unknown
         array = np.asarray(value)
-        return self.constant(int(array.min()), int(array.max())) if array.size else self.unknown
+        if not array.size or not _LOWEST < float(array.min()) <= float(array.max()) < _HIGHEST:
+            return self.unknown
+        return self.constant(int(array.min()), int(array.max()))
 
     def named(self, name: str, x: int, *rest: int) -> int | None:
         match name, rest:
@@ -213,12 +222,14 @@ class _Builder:
             found = registers.get(var, self.unknown)
             if _is_bool(var):
                 return self.boolean if found == self.unknown else found
-            return found if _is_integer(var) else self.unknown
+            return found if _is_integer(var) or _is_double(var) else self.unknown
 
         for eqn in jaxpr.eqns:
             if any(_is_integer(var) or _is_bool(var) for var in eqn.outvars):
                 results = self.equation(eqn, list(map(read, eqn.invars)))
                 registers |= zip(eqn.outvars, results, strict=True)
+            elif eqn.primitive.name in _KEEP_DOUBLES and _is_double(eqn.invars[0]):
+                registers[eqn.outvars[0]] = read(eqn.invars[0])
         return list(map(read, jaxpr.outvars))
 
 
@@ -232,8 +243,10 @@ def rule_of(closed: ClosedJaxpr, operands: int, results: int) -> Rule | None:
         built.add(Op.OPERAND, index, 0, frozenset([index])) if _is_integer(var) else built.unknown
         for index, var in enumerate(closed.jaxpr.invars[:operands])
     ]
-    scalars = range(len(closed.jaxpr.invars) - operands - 1)
-    inputs += [built.add(Op.SCALAR, i, 0, frozenset()) for i in scalars]
+    inputs += [
+        built.add(Op.SCALAR, index, int(_is_double(var)), frozenset())
+        for index, var in enumerate(closed.jaxpr.invars[operands:-1])
+    ]
     given = built.jaxpr(closed, [*inputs, built.unknown])
 
     kept = [r if _is_integer(var) else -1 for r, var in zip(given[:results], outvars, strict=False)]

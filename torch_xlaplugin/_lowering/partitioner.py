@@ -119,7 +119,7 @@ def _lower_guarded(primitive: Any, guard: Any, context: Any, *operands: Any, **p
     is_manual = getattr(context.module_context.axis_context, "manual_axes", None)
     form = bind if is_manual else lambda *arrays: guard(bind, *arrays, **params)
     # Within its guard, the primitive has JAX's own rule again.
-    plain = arithmetic_guards.with_plain_rules(context)
+    plain = arithmetic_guards.with_rules(context)
     return mlir.lower_fun(form, multiple_results=False)(plain, *operands)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import must_recompute
 from torch._guards import TracingContext
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.utils._pytree import tree_leaves
@@ -75,6 +76,8 @@ def _fits_one_node(graph: fx.Graph) -> bool:
         and all(tensor.device.type == "xla" for tensor in _tensors(graph))
         # A node would bake in a number that is not a size, and compile again for each value.
         and all(isinstance(value, torch.Tensor) or str(value) in shapes for value in inputs)
+        # Only between nodes can `_lowering/recomputation.py` keep a checkpoint's two passes apart.
+        and not any(map(must_recompute, graph.nodes))
         # The operators of a node share one seed, and so cannot be repeated one by one.
         and not any(node.target in _REPLAYS.values() for node in graph.nodes)
         # Its backward gives None for some results that were traced as tensors.

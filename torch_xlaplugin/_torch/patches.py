@@ -42,6 +42,7 @@ from torch_xlaplugin._torch.optimizers import (
     first_step,
     fused_adam,
     groups,
+    scalers,
     sparse_steps,
 )
 
@@ -188,6 +189,10 @@ PATCHES = (
     Patch(
         "A scale that is uploaded, not computed, lets all steps share the first one's program.",
         {"torch.amp.GradScaler._lazy_init_scale_growth_tracker": _around(first_step.start_scaler)},
+    ),
+    Patch(
+        "A late error, between `unscale_` and `update`, would stop training for good.",
+        {"torch.amp.GradScaler.scale": _around(scalers.scale)},
     ),
     Patch(
         "It changes only the calling thread, and programs run on others.",

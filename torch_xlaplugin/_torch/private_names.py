@@ -37,6 +37,7 @@ PRIVATE_NAMES = {
         torch._dynamo.backends.registry._COMPILER_FNS
         torch._dynamo.backends.torchxla
         torch._functorch.aot_autograd.make_boxed_func
+        torch._functorch.partitioners.must_recompute
         torch._guards.TracingContext
         torch._prims.rng_prims.run_and_save_rng_state
         torch._prims.rng_prims.run_with_rng_state
@@ -58,6 +59,7 @@ PRIVATE_NAMES = {
     "The processor's bfloat16 instructions": "torch:ops.mkldnn._is_mkldnn_bf16_supported",
     "Deciding on the device whether a scaler skips a step": "torch.amp.GradScaler._maybe_opt_step",
     "Telling storages apart in an exported program": "torch.UntypedStorage._cdata",
+    "Whether a condition holds for a range of sizes": "torch.utils._sympy.value_ranges.bound_sympy",
     "Finding where Python hands over to backward": "torch.autograd.graph._engine_run_backward",
     "Nested arguments and results": """
         torch.utils._pytree

@@ -10,7 +10,6 @@ from typing import IO, Any
 import torch
 
 from torch_xlaplugin import runtime
-from torch_xlaplugin._compat import accelerate_fsdp as _accelerate_fsdp
 from torch_xlaplugin._compat import devices as _devices
 from torch_xlaplugin._compat import moving as _moving
 from torch_xlaplugin._compat.checkpointing import optimization_barrier_
@@ -162,7 +161,6 @@ def is_master_ordinal(local: bool = True) -> bool:
 def set_replication(device: _Device, devices: Sequence[_Device]) -> None:
     """The ranks are fixed when the job starts. This tells libraries that read LOCAL_RANK so."""
     _device_module.checked_index(device)
-    _accelerate_fsdp.install()
     if "LOCAL_RANK" not in os.environ:
         os.environ["LOCAL_RANK"] = str(runtime.local_ordinal())
         # It stays in `os.environ`. A child that inherited it would wait to join a process group.

@@ -70,3 +70,8 @@ def counting_dtype(count: int) -> Any:
 @replaceable
 def summed(x: Array, *, axes: Sequence[int]) -> Array:
     return x.sum(axes)
+
+
+def numpy_for(*sizes: Any) -> Any:
+    """Tables that follow from fixed sizes are constants. An exported program may have open ones."""
+    return np if all(isinstance(size, int) for size in sizes) else jnp

@@ -28,7 +28,6 @@ _UNARY: dict[str, Callable[..., Array]] = {
     "cos": lax.cos,
     "cosh": lax.cosh,
     "erf": lax.erf,
-    "erfc": lax.erfc,
     "exp": lax.exp,
     "exp2": lambda x: lax.pow(jnp.full_like(x, 2), x),
     "expm1": lax.expm1,

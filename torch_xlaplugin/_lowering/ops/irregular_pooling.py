@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from torch_xlaplugin._lowering.checks import BAD_INDEX, checked_index, require
+from torch_xlaplugin._lowering.ops._common import numpy_for
 from torch_xlaplugin._lowering.registry import aten, lowers
 
 
@@ -21,7 +22,10 @@ def _window_maxima(x: Array, members: list[Any]) -> tuple[Array, Array]:
     count = math.prod(places.shape[1 : 1 + rank])
     planes = x.reshape(-1, math.prod(x.shape[-rank:]))
     values = jnp.take_along_axis(planes, places.reshape(len(places), -1), 1, mode="clip")
-    values, places = values.reshape(len(planes), count, -1), places.reshape(len(places), count, -1)
+    values, places = (
+        values.reshape(planes.shape[0], count, -1),
+        places.reshape(len(places), count, -1),
+    )
     best = values.max(-1)
     # Eager keeps the first maximum, or the last NaN.
     first = jnp.where(values == best[..., None], places, planes.shape[1]).min(-1)
@@ -33,9 +37,11 @@ def _window_maxima(x: Array, members: list[Any]) -> tuple[Array, Array]:
 def adaptive_max_pool(x: Array, size: list[int], *, out: Any) -> list[Array]:
     members = []
     for extent, count in zip(x.shape[-len(size) :], size, strict=True):
-        window = np.arange(count)[None, :, None]
+        xp = numpy_for(extent, count)
+        window = xp.arange(count)[None, :, None]
         start, stop = window * extent // count, -(-(window + 1) * extent // count)
-        members.append(np.minimum(start + np.arange((stop - start).max()), stop - 1))
+        taps = (stop - start).max() if xp is np else extent // count + 2
+        members.append(xp.minimum(start + xp.arange(taps), stop - 1))
     return [result.reshape(out[0].shape) for result in _window_maxima(x, members)]
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from torch_xlaplugin._lowering.ops._common import expand, is_inexact, lowest
+from torch_xlaplugin._lowering.ops._common import expand, is_inexact, lowest, numpy_for
 from torch_xlaplugin._lowering.registry import aten, lowers
 from torch_xlaplugin._lowering.selection import replaceable
 
@@ -31,25 +31,32 @@ class Windows:
         self.extent, self.count = tuple(shape[-rank:]), tuple(pooled[-rank:])
         self.size, self.stride = expand(size, rank), expand(stride or size, rank)
         self.low, self.gap = expand(padding, rank), expand(gap, rank)
-        reach = (np.array(self.count) - 1) * self.stride + (np.array(self.size) - 1) * self.gap + 1
+        self.np = numpy_for(*self.extent)
+        spans = zip(self.count, self.stride, self.size, self.gap, strict=True)
+        reach = [(count - 1) * stride + (size - 1) * gap + 1 for count, stride, size, gap in spans]
         # Negative where the last window stops short; beyond the padding with ceil_mode.
-        self.high = (reach - self.low - self.extent).tolist()
+        self.high = [r - low - n for r, low, n in zip(reach, self.low, self.extent, strict=True)]
 
     def pad(self, x: Array, fill: Any) -> Array:
         edges = [(low, high, 0) for low, high in zip(self.low, self.high, strict=True)]
         return lax.pad(x, np.asarray(fill, x.dtype), [(0, 0, 0)] * (x.ndim - self.rank) + edges)
 
-    def taps(self) -> Iterator[np.ndarray]:
+    def taps(self) -> Iterator[Ints]:
         """Offsets into a window, in the order in which eager visits them."""
-        return (np.array(tap) * self.gap for tap in itertools.product(*map(range, self.size)))
+        return map(
+            list,
+            itertools.product(
+                *(range(0, n * gap, gap) for n, gap in zip(self.size, self.gap, strict=True))
+            ),
+        )
 
-    def at(self, padded: Array, tap: np.ndarray) -> Array:
+    def at(self, padded: Array, tap: Ints) -> Array:
         lead = padded.shape[: -self.rank]
-        stop = tap + (np.array(self.count) - 1) * self.stride + 1
+        stop = [t + (n - 1) * s + 1 for t, n, s in zip(tap, self.count, self.stride, strict=True)]
         return lax.slice(
             padded,
-            [0] * len(lead) + tap.tolist(),
-            [*lead, *stop.tolist()],
+            [0] * len(lead) + tap,
+            [*lead, *stop],
             [1] * len(lead) + self.stride,
         )
 
@@ -58,13 +65,15 @@ class Windows:
         flat = 0
         for coordinate, extent in zip(place, self.extent, strict=True):
             flat = flat * extent + coordinate
-        return np.asarray(flat, np.int32)
+        return self.np.asarray(flat, np.int32)
 
     def corners(self) -> tuple[np.ndarray, np.ndarray]:
         """For each window, the offsets of its first tap and of its first one inside the input."""
         spans = zip(self.count, self.stride, self.low, strict=True)
-        starts = np.ix_(*(np.arange(count) * stride - low for count, stride, low in spans))
-        inside = [np.where(s < 0, s % gap, s) for s, gap in zip(starts, self.gap, strict=True)]
+        starts = self.np.ix_(
+            *(self.np.arange(count) * stride - low for count, stride, low in spans)
+        )
+        inside = [self.np.where(s < 0, s % gap, s) for s, gap in zip(starts, self.gap, strict=True)]
         return self.offset(starts), self.offset(inside)
 
     def reduce(self, operands: Any, initial: Any, combine: Any) -> Any:
@@ -154,14 +163,14 @@ def _spread_over_tiles(windows: Windows, grad: Array, where: Array) -> Array:
 
 def _average(windows: Windows, x: Array, count_padding: bool, divisor: int | None) -> Array:
     sums = windows.reduce(windows.pad(x, 0), np.zeros((), x.dtype), lax.add)
-    counts = np.ones(())
+    xp, counts = windows.np, np.ones(())
     for extent, count, size, stride, low in zip(
         windows.extent, windows.count, windows.size, windows.stride, windows.low, strict=True
     ):
-        start, margin = np.arange(count) * stride - low, low if count_padding else 0
-        covered = np.minimum(start + size, extent + margin) - np.maximum(start, -margin)
+        start, margin = xp.arange(count) * stride - low, low if count_padding else 0
+        covered = xp.minimum(start + size, extent + margin) - xp.maximum(start, -margin)
         counts = counts[..., None] * covered
-    divisors = jnp.broadcast_to(np.asarray(divisor or counts, x.dtype), sums.shape)
+    divisors = jnp.broadcast_to(xp.asarray(divisor or counts, x.dtype), sums.shape)
     return sums / divisors if is_inexact(x) else lax.div(sums, divisors)
 
 
@@ -198,7 +207,8 @@ def _register_avg_pool(rank: int, forward: Any, backward: Any) -> None:
 
 def _adaptive_weights(extent: int, count: int, dtype: Any) -> np.ndarray:
     """An (extent, count) matrix whose columns average the windows of an adaptive pool."""
-    window, place = np.arange(count), np.arange(extent)[:, None]
+    xp = numpy_for(extent, count)
+    window, place = xp.arange(count), xp.arange(extent)[:, None]
     inside = (place >= window * extent // count) & (place < -(-(window + 1) * extent // count))
     return (inside / inside.sum(0)).astype(dtype)
 

@@ -13,7 +13,15 @@ from torch_xlaplugin._lowering.registry import Scalar, aten, elementwise
 
 @elementwise(aten.lgamma)
 def lgamma(x: Array) -> Array:
-    return lax.lgamma(x)
+    return jnp.where(jnp.abs(x) < jnp.finfo(x.dtype).tiny, -lax.log(jnp.abs(x)), lax.lgamma(x))
+
+
+@elementwise(aten.erfc)
+def erfc(x: Array) -> Array:
+    """XLA's gives 0 where the result is denormal. There the asymptotic series is exact enough."""
+    y, s = lax.erfc(x), 0.5 / (x * x)
+    series = 1 - s * (1 - 3 * s * (1 - 5 * s * (1 - 7 * s)))
+    return jnp.where(y == 0, lax.exp(-x * x) * series / (x * math.sqrt(math.pi)), y)
 
 
 @elementwise(aten.digamma)

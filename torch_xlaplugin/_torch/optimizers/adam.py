@@ -17,6 +17,8 @@ def _as_real(tensors: list[Any]) -> Tensors:
 
 
 class _Adam(SyncFree):
+    _updates_in_place = True
+
     def _update(self, group: dict[str, Any], params: Tensors, skip: torch.Tensor | None) -> None:
         names = _MOMENTS[: 3 if group["amsgrad"] else 2]
         states = [self.state[param] for param in params]

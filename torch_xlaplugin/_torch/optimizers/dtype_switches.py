@@ -1,7 +1,7 @@
 """Warns of the variables by which torch_xla stored float32 tensors in half precision.
 
-They do nothing here, where a tensor has the dtype that it says. Accelerate and Lightning set them
-for a TPU, long after this package is imported, so they are looked for when an optimizer steps.
+They do nothing here, where a tensor has the dtype that it says. A library may set them
+long after this package is imported, so they are looked for when an optimizer steps.
 """
 
 import warnings

@@ -1,5 +1,6 @@
 """What the sync-free optimizers share."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,8 @@ import torch
 from torch_xlaplugin._torch.optimizers import step_counts
 from torch_xlaplugin._torch.optimizers.groups import Tensors
 
+_PLAIN = torch.Tensor, torch.nn.Parameter
+
 
 def assign(targets: Tensors, values: Sequence[torch.Tensor], skip: torch.Tensor | None) -> None:
     for target, value in zip(targets, values, strict=True):
@@ -15,7 +18,22 @@ def assign(targets: Tensors, values: Sequence[torch.Tensor], skip: torch.Tensor 
         target.copy_(value if skip is None else torch.where(skip, target.clone(), value))
 
 
+def _in_rounds(params: Tensors) -> list[Tensors]:
+    """Parameters that share memory take turns, so that each sees the other's update."""
+    if torch.compiler.is_compiling() or any(type(p) not in _PLAIN for p in params):
+        return [params]
+    rounds: list[Tensors] = []
+    counts: Counter[int] = Counter()
+    for param in params:
+        counts[storage := param.untyped_storage().data_ptr()] += 1
+        rounds += [[] for _ in range(counts[storage] - len(rounds))]
+        rounds[counts[storage] - 1].append(param)
+    return rounds
+
+
 class SyncFree(torch.optim.Optimizer):
+    _updates_in_place = False  # Otherwise it computes all the new values, and then assigns them.
+
     def _update(self, group: dict[str, Any], params: Tensors, skip: torch.Tensor | None) -> None:
         """Steps `params`, which have gradients, unless the 0-dim bool `skip` is true."""
         raise NotImplementedError
@@ -45,7 +63,9 @@ class SyncFree(torch.optim.Optimizer):
                         by_device.setdefault(param.device, []).append(param)
                 for device, params in by_device.items():
                     skip = None if found_inf is None else found_inf.reshape(()).to(device) != 0
-                    self._update(group, params, skip)
+                    is_safe = self._updates_in_place and not group["differentiable"]
+                    for each in [params] if is_safe else _in_rounds(params):
+                        self._update(group, each, skip)
         return loss
 
     # `fused=True` sets this, and a scaler would then pass the flag as an attribute instead.
