@@ -402,12 +402,13 @@ std::vector<at::Tensor> run_alone(Graph graph) {
   for (const Layout& layout : plan.fresh) dtypes.push_back(layout.dtype);
   for (const auto& write : plan.writes)
     dtypes.push_back(plan.description->operands[write.operand].dtype);
+  if (graph.signatures[0]->effects) dtypes.push_back(c10::kBool);
   return in_python([&] {
     py::object arrays = bridge().attr("run_alone")(launch_of(std::move(graph)));
     TORCH_CHECK(!arrays.is_none(), "The operator's program has failed.");
     std::vector<at::Tensor> outputs;
     for (py::handle array : arrays)
-      outputs.push_back(tensor_over(array.cast<py::array>(), dtypes[outputs.size()]));
+      outputs.push_back(tensor_over(array.cast<py::array>(), dtypes.at(outputs.size())));
     return outputs;
   });
 }

@@ -198,15 +198,15 @@ def test_dropout_is_a_few_instructions_and_none_in_float64(ptx_of):
     assert len(re.findall(r"^\t[a-z@].*;", ptx, re.MULTILINE)) / 4 < 30
 
 
-def test_cudnns_flag_makes_the_programs_with_a_convolution_deterministic(monkeypatch):
+def test_cudnns_flag_makes_the_programs_with_a_convolution_deterministic():
     def options(step):
         _held = step(torch.ones(1, 1, 3, 3).to(XLA))
         return CUDA.compile_options(1, Graph(_C.pending()).deterministic)
 
     assert "xla_gpu_deterministic_ops" not in options(lambda x: torch.conv2d(x, x))
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
-    assert options(lambda x: torch.conv2d(x, x))["xla_gpu_deterministic_ops"]
-    assert "xla_gpu_deterministic_ops" not in options(lambda x: x @ x)
+    with torch.backends.cudnn.flags(True, deterministic=True):
+        assert options(lambda x: torch.conv2d(x, x))["xla_gpu_deterministic_ops"]
+        assert "xla_gpu_deterministic_ops" not in options(lambda x: x @ x)
 
 
 def test_deterministic_algorithms_reach_the_compiler(ptx_of):

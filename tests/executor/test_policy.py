@@ -198,9 +198,9 @@ def test_the_step_that_switches_depends_on_neither_the_compiles_speed_nor_the_ca
 
 def test_with_cudnns_flag_a_second_seeded_run_switches_where_the_first_did(monkeypatch):
     monkeypatch.setattr(policy, "cost_ns", lambda operators: 2e6)
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
-    first = _ways_and_weights()
-    assert _ways_and_weights() == first
+    with torch.backends.cudnn.flags(True, deterministic=True, allow_tf32=False):
+        first = _ways_and_weights()
+        assert _ways_and_weights() == first
     assert {*first[0]} == {False, True} and compiles() == 1
 
 

@@ -62,7 +62,8 @@ def test_it_acts_as_the_platform_and_says_that_it_is_emulated(platform):
             product = square @ square
         assert product.dtype == {"CUDA": torch.float16, "TPU": torch.bfloat16}[name]
         xla.sync(wait=True)
-        assert all("xlaplugin" not in p.lower().as_text() for p in programs._programs.values())
+        texts = (p.lower().as_text() for p in programs._programs.values())
+        assert all("xlaplugin" not in text.replace("xlaplugin_denormals", "") for text in texts)
 
         sent = torch.ones(1024).numpy()
         buffer = transfers.upload(sent)

@@ -55,10 +55,10 @@ def test_eager_debug_mode_runs_each_operator_at_its_call():
             x.add_(1)
             assert metrics.metric_data("ExecuteTime")[0] == runs
         with pytest.raises(IndexError, match="aten::index") as raised:
-            x[torch.tensor([3], device="xla")]
+            x[torch.tensor([3.0], device="xla").long()]
         assert "asynchronously" not in str(raised.value)
         with pytest.raises(IndexError, match="aten::index_put"):
-            x[torch.tensor([3], device="xla")] = 0
+            x[torch.tensor([3.0], device="xla").long()] = 0
         assert torch.ones(1, device="xla").item() == 1
         """,
         XLA_USE_EAGER_DEBUG_MODE="True",
@@ -100,7 +100,7 @@ def test_a_failure_that_nobody_read_is_reported_at_exit():
     run = run_python(
         """
         import torch, torch_xlaplugin as xla
-        torch.ones(1, device="xla")[torch.tensor([1], device="xla")]
+        torch.ones(1, device="xla")[torch.ones(1, device="xla").long()]
         xla.sync()
         """,
         check=False,

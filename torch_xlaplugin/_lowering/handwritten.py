@@ -71,7 +71,7 @@ def _value(item: Argument, values: Values) -> Any:
         return values.operands[item.index]
     if isinstance(item, torch.dtype):
         return JAX_DTYPES[item]
-    number = item.value if isinstance(item, Number) else item
+    number: Any = item.value if isinstance(item, Number) else item
     if isinstance(number, int) and number >= 2**63:
         return jnp.asarray(number, jnp.uint64)
     if not isinstance(item, Number):
