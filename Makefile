@@ -24,7 +24,7 @@ torch2.11 := PYTHON='$(PYTHON312)' CONSTRAINTS=third_party/constraints-torch2.11
 torch2.14 := PYTHON='$(PYTHON311)' CONSTRAINTS=third_party/constraints-torch2.14.txt ALSO=torchvision
 
 .PHONY: setup demo quick test lint format api matrix install-check conformance benchmark
-.PHONY: gpu-compile gpu-check warm-check
+.PHONY: gpu-compile gpu-check sweeps
 
 setup: $(READY)
 	$(BIN)/python -P torch_xlaplugin/_base/build.py $(BUILD)
@@ -46,7 +46,7 @@ quick: setup
 # Many tests start a Python, which should not have to compile the package each time.
 test: setup
 	$(BIN)/python -m compileall -q torch_xlaplugin torch_xlaplugin_loader
-	OMP_NUM_THREADS=1 PYTHONPATH="$(CURDIR)/tests/startup" $(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 PYTHONPATH="$(CURDIR)/tests/startup" $(BIN)/pytest -n 2 --dist worksteal -m "not sweep" $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check
@@ -87,8 +87,8 @@ benchmark: setup
 	$(BIN)/python -m benchmarks.depth
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 -m benchmarks.ranks
 
-warm-check:
-	WARM_SEEDS=80 $(MAKE) test ARGS=tests/executor/test_warm_as_cold.py
+sweeps:
+	$(MAKE) test ARGS='-m sweep $(ARGS)'
 
 gpu-compile: setup
 	$(BIN)/python tests/libraries/gpu_architectures.py $(ARGS)

@@ -80,6 +80,7 @@ const c10::Storage* bytes_on_host(Cell& cell, const Geometry& view, bool writes)
     next->segment = data->segment;
     exchange_data(cell, std::move(next));
   }
+  if (writes) cell.value.node->bounds.reset();
   return &cell.value.data()->host;
 }
 

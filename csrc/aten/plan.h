@@ -50,6 +50,7 @@ struct Plan {
   };
 
   Route route = Route::kRecord;
+  std::string warning;            // Of a fallback, for when it has succeeded.
   std::shared_ptr<PyRef> kernel;  // Of a rewrite.
 
   // The node's results are the `fresh` tensors, and then the new values of the `writes`.

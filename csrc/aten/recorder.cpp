@@ -213,7 +213,11 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet,
   auto plan = known_plan(*entry, may_interpret);
   if (!plan) plan = plan_of(*entry, torch::jit::last(*stack, count));
 
-  if (plan->route == Plan::Route::kFallback) return run_on_cpu(op, stack);
+  if (plan->route == Plan::Route::kFallback) {
+    run_on_cpu(op, stack);
+    if (!plan->warning.empty()) TORCH_WARN(plan->warning);
+    return;
+  }
   if (plan->route == Plan::Route::kRewrite) {
     host::rewrite(*plan->kernel, op, stack);
   } else if (policy.foreach && writes_shared_storage(*plan, arguments)) {

@@ -285,8 +285,9 @@ std::shared_ptr<const Plan> plan(const std::shared_ptr<const Description>& call,
     py::object answer = bridge().attr("plan")(operator_of(op), arguments, for_interpreter);
     auto plan = std::make_shared<Plan>();
     plan->description = call;
-    if (answer.is_none()) {
+    if (answer.is_none() || py::isinstance<py::str>(answer)) {
       plan->route = Plan::Route::kFallback;
+      if (!answer.is_none()) plan->warning = answer.cast<std::string>();
     } else if (PyCallable_Check(answer.ptr())) {
       plan->route = Plan::Route::kRewrite;
       plan->kernel = std::make_shared<PyRef>(keep(answer));

@@ -78,6 +78,7 @@ def test_reads(function, runs):
         (lambda x, mask: torch._assert_async(mask.all(), "not all"), RuntimeError, "not all"),
     ],
 )
+@pytest.mark.filterwarnings("error:.*is a fault of")
 def test_bad_data_raises_by_the_next_wait(function, error, message):
     x, mask = to(XLA, (X, MASK))
     with pytest.raises(error, match=message):

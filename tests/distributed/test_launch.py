@@ -80,8 +80,15 @@ KILL = "os.kill(os.getpid(), signal.SIGKILL)"
     ("trouble", "method", "report"),
     [
         (KILL, "spawn", "process 1 terminated with signal SIGKILL"),
-        ("raise KeyError('no such batch')", "fork", "KeyError: 'no such batch'"),
-        ("sys.exit(7)", "fork", "process 1 terminated with exit code 7"),
+        pytest.param(
+            "raise KeyError('no such batch')",
+            "fork",
+            "KeyError: 'no such batch'",
+            marks=pytest.mark.sweep,
+        ),
+        pytest.param(
+            "sys.exit(7)", "fork", "process 1 terminated with exit code 7", marks=pytest.mark.sweep
+        ),
         ("return", "fork", "rank 0 waits for rank 1, which has already finished"),
         ("raise KeyError('no such batch')", "torchrun", "KeyError: 'no such batch'"),
         (

@@ -1,11 +1,10 @@
 """Small random programs train through the switch to a compiled step just as they do in eager.
 
-`make warm-check` tries many more seeds.
+`make sweeps` tries many more seeds.
 """
 
 import copy
 import functools
-import os
 import random
 
 import pytest
@@ -69,10 +68,12 @@ def train(model, device, make_optimizer, batches, seed):
     return losses, model.state_dict(), optimizer.state_dict()["state"]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("WARM_SEEDS", "4"))))
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(4, 80))]
+)
 def test_training_with_tied_weights_and_bad_batches(seed, monkeypatch):
     monkeypatch.setattr(policy, "_history", policy._History())
-    monkeypatch.setattr(policy, "cost_ns", lambda operators: 1e6)
+    monkeypatch.setattr(policy, "cost_ns", lambda operators: 5e5)
     torch.manual_seed(seed)
     rng = random.Random(seed)
     model, make_optimizer = network(rng), OPTIMIZERS[seed % len(OPTIMIZERS)]

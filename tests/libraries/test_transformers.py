@@ -53,7 +53,9 @@ def test_64_steps_and_an_evaluation_match_the_cpu_and_resume(tmp_path):
 @pytest.mark.parametrize(
     ("options", "dtype"),
     [
-        ({"bf16": True, "gradient_checkpointing": True}, torch.bfloat16),
+        pytest.param(
+            {"bf16": True, "gradient_checkpointing": True}, torch.bfloat16, marks=pytest.mark.sweep
+        ),
         ({"fp16": True, "optim": "adamw_torch_xla"}, torch.float16),
     ],
     ids=["bf16", "fp16"],

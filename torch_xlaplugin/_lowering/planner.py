@@ -50,8 +50,9 @@ _baked: dict[tuple[OpOverload, str], set[str]] = {}
 
 # Takes the real arguments, in the schema's order, and does the operator's work by other calls.
 Kernel = Callable[[list[Any]], object]
-# A call to record, a kernel to run in its place, or None for the CPU fallback.
-Plan = Call | Kernel | None
+# A call to record, a kernel to run in its place, or None for the CPU fallback. A string is the
+# fallback too, with a warning for when it succeeds. If it raises, the arguments were at fault.
+Plan = Call | Kernel | str | None
 
 
 class Policy(NamedTuple):
@@ -238,27 +239,31 @@ def _inside_program(op: OpOverload, arguments: Arguments) -> Call | None:
     return None if is_refused or _keeps_changing(op, arguments) else call
 
 
-def _warn_of_fault(op: OpOverload, error: Exception) -> None:
-    warnings.warn(
+def _fault(op: OpOverload, error: Exception) -> str:
+    return (
         f"{op} runs on the CPU, because its lowering has failed. The result is right, but it costs "
-        f"a read. This is a fault of torch_xlaplugin: {type(error).__name__}: {error}",
-        stacklevel=2,
+        f"a read. This is a fault of torch_xlaplugin: {type(error).__name__}: {error}"
     )
 
 
-def plan(op: OpOverload, arguments: Arguments, has_run: bool = False) -> Plan:
-    """If the call `has_run` on the CPU's kernel, its arguments are good and need no checking."""
+def plan_after_run(op: OpOverload, arguments: Arguments) -> Plan:
+    """For a call that the CPU's kernel has taken. With no plan, it goes on running there."""
+    try:
+        answer = plan(op, arguments, probes=False)
+    except Exception as error:
+        answer = _fault(op, error)
+    if isinstance(answer, str):
+        warnings.warn(answer, stacklevel=2)
+    return answer
+
+
+def plan(op: OpOverload, arguments: Arguments, probes: bool = True) -> Plan:
     if kernel := _rewrite(op, arguments):
         return kernel
     if _mixes_devices(op, arguments):
         one_by_one = functools.partial(op._op_dk, torch.DispatchKey.CompositeExplicitAutograd)
         return functools.partial(schemas.invoke, one_by_one, op)
-    try:
-        _check_operands(op, arguments)
-    except RuntimeError:
-        if has_run:
-            return None
-        raise
+    _check_operands(op, arguments)
     if _C.is_capturing():
         # Raising leaves nothing in the memo: outside this capture the verdict may differ.
         return builder.build(op, arguments)
@@ -267,7 +272,7 @@ def plan(op: OpOverload, arguments: Arguments, has_run: bool = False) -> Plan:
         return kernel
 
     lowering = LOWERINGS.get(builder.lowered_by(op))
-    probes = not has_run and (lowering is None or lowering.probe)
+    probes = probes and (lowering is None or lowering.probe)
     probe = inference.refusal if probes else lambda *_: None
     call = None
     try:
@@ -283,9 +288,8 @@ def plan(op: OpOverload, arguments: Arguments, has_run: bool = False) -> Plan:
             raise  # A user's own, who wants to hear of it.
         _log.debug("The lowering of %s failed", op, exc_info=True)
         refusal = probe(op, arguments) if inference.is_plain(op) else None
-        # The fallback raises if eager does, and otherwise the lowering was at fault.
-        if not refusal and not (probes and inference.refusal(op, arguments)):
-            _warn_of_fault(op, error)
+        if not refusal:
+            return _fault(op, error)
     else:
         refusal = probe(op, arguments, call.returns)
         if refusal and not inference.is_plain(op):

@@ -40,7 +40,7 @@ XLAGraph = graphs.XLAGraph
 
 @_untraced
 def plan(op: OpOverload, arguments: specs.Arguments, has_run: bool) -> planner.Plan:
-    answer = planner.plan(op, arguments, has_run)
+    answer = (planner.plan_after_run if has_run else planner.plan)(op, arguments)
     return _untraced(lambda values: answer(values)) if callable(answer) else answer
 
 
