@@ -35,7 +35,7 @@ LAYERS = [nn.Tanh, nn.GELU, nn.SiLU, lambda: nn.LayerNorm(WIDTH), lambda: nn.Bat
 
 def network(rng):
     layers = [nn.Embedding(WIDTH, WIDTH)]
-    for _ in range(rng.randint(4, 6)):
+    for _ in range(rng.randint(5, 7)):
         layers += nn.Linear(WIDTH, WIDTH), nn.Tanh(), rng.choice(LAYERS)()
     return nn.Sequential(*layers, nn.Linear(WIDTH, WIDTH)).double()
 

@@ -9,6 +9,7 @@ import bert_runs
 import numpy as np
 import pytest
 import torch
+import transformers
 from bert_runs import logged
 from support import XLA, assert_close, run_python, samples
 from transformers import BertForMaskedLM, BertForSequenceClassification, BertTokenizer
@@ -104,3 +105,16 @@ def test_the_example_takes_one_run_a_step(tmp_path, monkeypatch, capsys):
     assert 0 < float(loss.split()[-1]) < 1
     assert score.endswith("of 48 held-out reviews")
     assert runs == "19 runs"  # Nine steps an epoch, and the evaluation.
+
+
+def test_use_cpu_trains_and_resumes_on_the_cpu(tmp_path):
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    model = transformers.BertForSequenceClassification(
+        transformers.BertConfig(vocab_size=9, intermediate_size=8, **sizes)
+    )
+    options = transformers.TrainingArguments(tmp_path, use_cpu=True, max_steps=3, save_steps=2)
+    rows = [{"input_ids": torch.randint(9, (4,)), "labels": 1}] * 8
+    trainer = transformers.Trainer(model, options, train_dataset=rows)
+    trainer.train()
+    assert trainer.train(str(tmp_path / "checkpoint-2")).global_step == 3
+    assert model.device.type == "cpu" and metrics.metric_data("ExecuteTime") is None

@@ -73,7 +73,7 @@ def test_a_patch_whose_constant_has_moved_is_not_silent(monkeypatch):
 def test_a_triton_kernel_refuses_xla_tensors_and_takes_others():
     """A class with the launch method of Triton's stands in for it."""
     run_python("""
-        import sys, types, pytest, torch, torch._dynamo
+        import sys, types, pytest, torch, torch._dynamo.backends.torchxla
 
         class KernelInterface:
             def __getitem__(self, grid):

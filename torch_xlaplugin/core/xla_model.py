@@ -247,8 +247,11 @@ def send_cpu_data_to_device(datas: Any, device: _Device, input_sharding: Any = N
 
     A lone tensor gives a list of one.
     """
+    datas = [datas] if torch.is_tensor(datas) else datas
+    if device == torch.device("cpu"):  # transformers calls this under `use_cpu=True` too.
+        return _moving.to_cpu(datas)
     _device_module.checked_index(device)
-    return _moving.to_device([datas] if torch.is_tensor(datas) else datas, input_sharding)
+    return _moving.to_device(datas, input_sharding)
 
 
 def _maybe_convert_to_cpu(data: Any, convert: bool = True) -> Any:
