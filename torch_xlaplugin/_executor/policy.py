@@ -79,6 +79,9 @@ class _History:
     switches: dict[bytes, float] = dataclasses.field(default_factory=dict)
     is_repeatable: bool = False  # Whether `cudnn.deterministic` was set when it began.
 
+    def is_before_switch(self, key: bytes) -> bool:
+        return self.switches.get(key, 0) > self.work_ns
+
     def is_compiling(self) -> bool:
         self.switches = {key: due for key, due in self.switches.items() if due > self.work_ns}
         return bool(self.switches)
@@ -192,10 +195,10 @@ def reason_to_interpret(launch: _C.Launch) -> str:
             _keep_for_a_head_start(launch)
             record.scalars = launch.scalars
             return RARE
-    elif _history.switches.get(launch.key, 0) > _history.work_ns:
+    elif _history.is_before_switch(launch.key):
         return COMPILING
     _compile(launch, record.scalars)  # Again, if a number that was a constant has changed.
-    if _history.switches.get(launch.key, 0) > _history.work_ns:
+    if _history.is_before_switch(launch.key):
         return COMPILING
     program = programs.known(launch.key)
     if program and not program.executable:

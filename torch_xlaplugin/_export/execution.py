@@ -26,9 +26,7 @@ def _emit(program: Program, arrays: list[Array]) -> list[Array]:
     for index, check in enumerate(program.checks):
         message = f"ran an exported program in which {check.message}"
         error = _ERRORS.get(check.error, RuntimeError)
-        checks.forward(
-            checks.Check(error, message, error is torch.linalg.LinAlgError), results[-1][index]
-        )
+        checks.forward(checks.Check(error, message), results[-1][index])
     return results[: len(program.outputs) + len(program.updates)]
 
 

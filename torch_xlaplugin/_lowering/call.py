@@ -144,7 +144,9 @@ class Call:
         self.operands = [self._operands[i] for i in self.reads]
         self.results = [jax.ShapeDtypeStruct(r.shape, r.dtype) for r in traced.out_info[0]]
         self.bounds_rule = bounds.rule_of(traced.jaxpr, len(self._operands), len(self.results))
-        self.raises_at_call = any(check.at_call for check in self.checks)
+        self.raises_at_call = any(
+            check.at_call or check.error is torch.linalg.LinAlgError for check in self.checks
+        )
         # Lists of scalars are how optimizers pass bias corrections, which change at every step.
         listed = leaves([*changing, *(item for item in arguments if isinstance(item, list))])
         self.varying = [n.index for n in listed if isinstance(n, Number) and n.index is not None]

@@ -9,7 +9,6 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import torch
 from jax import Array
 
 from torch_xlaplugin._lowering import bounds
@@ -49,9 +48,7 @@ def forward(check: Check, failed: Array) -> None:
 def require(holds: Any, error: type[Exception], message: str, at_call: bool = False) -> None:
     """Fails the operator unless `holds` is true everywhere. Not for use inside `lax` loops."""
     if jnp.size(holds):
-        forward(
-            Check(error, message, at_call or error is torch.linalg.LinAlgError), ~jnp.all(holds)
-        )
+        forward(Check(error, message, at_call), ~jnp.all(holds))
 
 
 def require_between(
