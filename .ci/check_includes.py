@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-LAYERS = ["device", "trace", "aten", "kernels", "python"]  # Lowest first.
+LAYERS = ["device", "trace", "aten", "ops", "interpreter", "cpu", "python"]  # Lowest first.
 
 
 def problems(root: Path) -> Iterator[str]:

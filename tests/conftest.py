@@ -12,7 +12,7 @@ import torch
 _CACHE = tempfile.TemporaryDirectory()
 os.environ["XLA_PERSISTENT_CACHE_PATH"] = _CACHE.name
 
-# The interpreter would hide faults of the lowerings. Tests of both ways use the fixture `way`.
+# The interpreter would hide faults of the lowerings. The fixture `execution` tests each mode.
 os.environ.setdefault("XLA_EXECUTION", "compile")
 
 # The tests give torch one thread, and kernels that share out their work need two.
@@ -27,10 +27,10 @@ if "CONFORMANCE_SEED" not in os.environ:
     _commit = subprocess.getoutput("git rev-parse --short=8 HEAD 2>/dev/null")
     os.environ["CONFORMANCE_SEED"] = _commit
 
-from support import WAYS, running  # noqa: E402
+from support import MODES, running  # noqa: E402
 
 import torch_xlaplugin  # noqa: E402
-from torch_xlaplugin._executor import programs  # noqa: E402
+from torch_xlaplugin._executor.executor import executor  # noqa: E402
 from torch_xlaplugin._runtime import client  # noqa: E402
 from torch_xlaplugin.debug import metrics  # noqa: E402
 
@@ -51,14 +51,16 @@ def pytest_runtest_setup(item):
 def _fresh_start(monkeypatch):
     """Both caches start empty, so the compiles that a test counts do not depend on the order."""
     torch_xlaplugin.sync(wait=True)
-    programs._programs.clear()
+    executor.renew()
     monkeypatch.setenv("XLA_PERSISTENT_CACHE_PATH", tempfile.mkdtemp(dir=_CACHE.name))
     metrics.clear_all()
     torch.manual_seed(0)
 
 
 # An accelerator only compiles.
-@pytest.fixture(params=[WAYS[0], *(pytest.param(way, marks=pytest.mark.cpu) for way in WAYS[1:])])
-def way(request):
+@pytest.fixture(
+    params=[MODES[0], *(pytest.param(mode, marks=pytest.mark.cpu) for mode in MODES[1:])]
+)
+def execution(request):
     with running(request.param):
         yield request.param

@@ -16,32 +16,35 @@ from torch.utils._pytree import tree_map_only
 import torch_xlaplugin.core.xla_model as xm
 from torch_xlaplugin import runtime
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._executor import policy, programs
+from torch_xlaplugin._executor.executor import executor
+from torch_xlaplugin._executor.tiering import policy
 from torch_xlaplugin.debug import metrics
 
 XLA = torch.device("xla", 0)
 
 
-WAYS = ("compile", "interpret", "recorded")
-every_way = pytest.mark.usefixtures("way")
+MODES = ("compile", "interpret", "recorded")
+every_mode = pytest.mark.usefixtures("execution")
 
 
 @contextlib.contextmanager
-def running(way):
+def running(execution):
     """Under "recorded", a call that has run in one step is recorded in the next, to interpret."""
     before = runtime.execution()
     with contextlib.ExitStack() as stack:
         stack.callback(runtime.set_execution, before)
-        _C.cool()
-        runtime.set_execution("auto" if way == "recorded" else way)
-        if way == "recorded":
-            heat = {"ran_at_once": lambda tape: tape.heat(tape.all) or policy.NEW}
-            never = {
-                "cost_ns": lambda _: math.inf,
-                "give_head_start": lambda: None,
-                "_claim": lambda _: False,
-            }
-            stack.enter_context(mock.patch.multiple(policy, **heat, **never))
+        _C.demote_all()
+        runtime.set_execution("auto" if execution == "recorded" else execution)
+        if execution == "recorded":
+            never = mock.patch.object(policy, "cost_ns", lambda _: math.inf)
+            always = mock.patch.multiple(
+                policy.Policy,
+                ran_eagerly=lambda _, log: log.promote(log.all) or policy.NEW,
+                compile_early=lambda _: None,
+                _claim=lambda *_: False,
+            )
+            stack.enter_context(never)
+            stack.enter_context(always)
         yield
 
 
@@ -91,7 +94,7 @@ def run_python(program, *, check=True, **environment):
 
 def latest_program():
     """As it was lowered for this platform."""
-    return next(reversed(programs._programs.values())).lower().as_text()
+    return next(reversed(executor.programs.entries.values())).lower().as_text()
 
 
 def calls(kernel):

@@ -4,7 +4,7 @@ import torch
 
 from torch_xlaplugin._distributed import marks as _marks
 from torch_xlaplugin._distributed import shards as _shards
-from torch_xlaplugin._lowering.arrays import require_xla as _require_xla
+from torch_xlaplugin._lowering.ir.arrays import require_xla as _require_xla
 
 __all__ = ["_get_xla_sharding_spec", "_xla_get_tensor_id"]
 

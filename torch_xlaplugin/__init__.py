@@ -6,15 +6,18 @@ from torch_xlaplugin._compat.compiled_steps import compile
 from torch_xlaplugin._compat.devices import device, device_count, devices, manual_seed
 from torch_xlaplugin._debug import output as _output
 from torch_xlaplugin._distributed.launcher import launch
-from torch_xlaplugin._dry_run import rehearsal as _rehearsal
+from torch_xlaplugin._dry_run import gpu_compiles as _gpu_compiles
 from torch_xlaplugin._executor.steps import step, sync
+from torch_xlaplugin._integrations import accelerate as _accelerate
 from torch_xlaplugin._jax_calls.call import call_jax
+from torch_xlaplugin._runtime import startup as _startup
 from torch_xlaplugin._torch import registration as _registration
 
+_startup.prepare_heap()
 _registration.register()
-_imports.install()
+_imports.install({"accelerate": _accelerate.install})
 _output.install()
-_rehearsal.resume()
+_gpu_compiles.resume()
 
 from torch_xlaplugin import (  # noqa: E402
     _XLAC,

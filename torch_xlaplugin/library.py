@@ -1,5 +1,5 @@
 """JAX lowerings for the operators that `torch.library` defines."""
 
-from torch_xlaplugin._lowering.custom import register_lowering
+from torch_xlaplugin._lowering.frontend.custom import register_lowering
 
 __all__ = ["register_lowering"]

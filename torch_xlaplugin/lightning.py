@@ -3,7 +3,7 @@
 from lightning import fabric as _fabric
 from lightning import pytorch as _pl
 
-from torch_xlaplugin._compat import lightning as _lightning
+from torch_xlaplugin._integrations import lightning as _lightning
 
 __all__ = ["FabricXLAStrategy", "XLAAccelerator", "XLAStrategy"]
 

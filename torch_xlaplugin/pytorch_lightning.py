@@ -3,7 +3,7 @@
 import lightning_fabric as _fabric
 import pytorch_lightning as _pl
 
-from torch_xlaplugin._compat import lightning as _lightning
+from torch_xlaplugin._integrations import lightning as _lightning
 
 __all__ = ["FabricXLAStrategy", "XLAAccelerator", "XLAStrategy"]
 

@@ -3,9 +3,7 @@
 import os
 
 from torch_xlaplugin._distributed import collectives as _collectives
-from torch_xlaplugin._executor import disk_cache as _disk_cache
-from torch_xlaplugin._executor import execution as _execution
-from torch_xlaplugin._executor import executor as _executor
+from torch_xlaplugin._executor.executor import executor as _executor
 from torch_xlaplugin._runtime import client as _client
 from torch_xlaplugin._runtime import placements as _placements
 from torch_xlaplugin._runtime import world as _world
@@ -48,13 +46,13 @@ def set_device_type(pjrt_device: str) -> None:
 
 def execution() -> str:
     """`"auto"`, `"compile"` or `"interpret"`: how this process runs its steps."""
-    _execution.settle()
-    return _execution.current
+    _executor.mode.apply()
+    return _executor.mode.current
 
 
 def set_execution(way: str) -> None:
     """Takes the place of `XLA_EXECUTION` from now on. Accelerators, ranks and SPMD only compile."""
-    _execution.ask_for(way)
+    _executor.mode.request(way)
 
 
 def is_bf16_supported() -> bool:
@@ -70,7 +68,7 @@ def use_spmd(auto: bool = False) -> None:
         _executor.synchronize()
     _placements.use_spmd()
     if _client.is_started():
-        _execution.settle()
+        _executor.mode.apply()
 
 
 def is_spmd() -> bool:
@@ -136,4 +134,4 @@ def addressable_runtime_device_count() -> int:
 
 def initialize_cache(path: str | os.PathLike[str], readonly: bool = False) -> None:
     """Keeps compiled programs in the folder `path`. With `readonly`, none is added to it."""
-    _disk_cache.configure(path, readonly)
+    _executor.compiler.disk_cache.configure(path, readonly)

@@ -31,7 +31,7 @@ Bounds bounds_of(const at::Tensor& tensor) {
 // The graph of a value, if it is small and needs no program. Needs the trace lock.
 std::optional<Graph> graph_for_the_host(const Value& value) {
   if (needed_nodes({}, {value}).size() > kMaxEvaluatedNodes) return std::nullopt;
-  Graph graph = cut_capture({}, {value});
+  Graph graph = cut_traced({}, {value});
   int64_t integers = 0, floats = 0;
   auto count = [&](c10::ScalarType dtype, c10::IntArrayRef sizes) {
     (c10::isIntegralType(dtype, true) ? integers : floats) += c10::multiply_integers(sizes);

@@ -8,7 +8,7 @@
 #include <c10/util/strides.h>
 #include <torch/library.h>
 
-#include "aten/at_once.h"
+#include "aten/eager_dispatch.h"
 #include "aten/host.h"
 #include "aten/on_host.h"
 #include "aten/recorder.h"
@@ -67,7 +67,7 @@ void upload(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
   int64_t start_ns = now_ns();
   size_t nbytes = to.nbytes();
   int32_t placement = placement_of(to);
-  bool starts_now = !interprets() && !is_capturing() &&
+  bool starts_now = !interprets() && !is_tracing() &&
                     (placement || (nbytes >= kLargeBytes && !step_trace().sharded));
   bool is_large = starts_now && nbytes >= kLargeBytes;
   c10::intrusive_ptr<Data> data;
@@ -122,7 +122,7 @@ void copy_on_device(const at::Tensor& to, const at::Tensor& from) {
     return recorder(op, {}, &stack);
   }
   bool is_done = interprets() && !(is_all_bytes(to) && is_all_bytes(from)) &&
-                 (share_at_once(to, from) || recorder.try_at_once(op, &stack));
+                 (share_eagerly(to, from) || recorder.try_at_once(op, &stack));
   if (!is_done) share(to, from);
 }
 
@@ -158,11 +158,11 @@ at::Tensor lazy_clone(const at::Tensor& self) { return self.clone(); }
 }  // namespace
 
 at::Tensor view_on_host(const at::Tensor& tensor) {
-  TORCH_CHECK_NOT_IMPLEMENTED(!is_capturing(), "The values of an xla tensor were asked for while ",
+  TORCH_CHECK_NOT_IMPLEMENTED(!is_tracing(), "The values of an xla tensor were asked for while ",
                               "its operators were being captured into one program.");
   if (tensor.numel() == 0) return at::detail::empty_cpu(tensor.sizes(), tensor.scalar_type());
   if (is_capturing_graph) host::refuse_read();
-  if (auto own = read_at_once(tensor)) return *own;
+  if (auto own = read_eagerly(tensor)) return *own;
 
   // A cell of our own pins the value: no other thread can overwrite or donate it meanwhile.
   size_t stored = tensor.storage().nbytes();

@@ -68,7 +68,7 @@ void record_foreign(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
-  TORCH_CHECK_NOT_IMPLEMENTED(!is_capturing(), schema.name(), " has no lowering");
+  TORCH_CHECK_NOT_IMPLEMENTED(!is_tracing(), schema.name(), " has no lowering");
   using enum c10::DispatchKey;
   auto has_kernel = [&](c10::DispatchKey key) { return op.hasComputedKernelForDispatchKey(key); };
   if (!has_kernel(CPU) && !has_kernel(SparseCPU) && !has_kernel(SparseCsrCPU)) {

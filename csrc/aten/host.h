@@ -15,7 +15,7 @@ namespace xlaplugin {
 class Description;
 struct Graph;
 struct Policy;
-struct Tape;
+struct OpLog;
 
 namespace host {
 
@@ -53,7 +53,7 @@ void refuse_read();
 bool bring_to_host(c10::ArrayRef<const at::Tensor*> tensors);
 
 // Shows the policy a segment that has ended without Python.
-void segment_ended(std::shared_ptr<Tape> tape);
+void segment_ended(std::shared_ptr<OpLog> op_log);
 
 // Compiles a graph of one node if need be, runs it, and gives its outputs as CPU tensors.
 std::vector<at::Tensor> run_alone(Graph graph);

@@ -29,7 +29,7 @@ void sweep() {
     auto middle = ages.begin() + ages.size() / 2;
     std::ranges::nth_element(ages, middle);
     std::erase_if(entries, [&](const auto& item) {
-      const auto& entry = item.second;  // The tape may still hold one.
+      const auto& entry = item.second;  // The op_log may still hold one.
       return !entry->is_planned() && entry->segment <= *middle && entry.use_count() == 1;
     });
   }
@@ -84,7 +84,7 @@ std::shared_ptr<const Plan> plan_of(Entry& entry, c10::ArrayRef<c10::IValue> sta
   return entry.plan = plan;
 }
 
-void cool() {
+void demote_all() {
   std::lock_guard lock(trace_mutex());
   for (auto& [key, entry] : entries) {
     entry->is_hot = false;

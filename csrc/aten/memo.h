@@ -19,7 +19,8 @@ struct Entry {
   bool is_unrecordable = false;
   int64_t work_ns = 0;  // See aten/work.h. Known with `results`.
 
-  // When it was last called, by the two clocks of the tape, and whether that was after a long gap.
+  // When it was last called, by the two clocks of the op_log, and whether that was after a long
+  // gap.
   uint64_t segment = 0;
   int64_t tick = INT64_MIN / 2;
   bool is_rare = true;
@@ -35,7 +36,7 @@ std::shared_ptr<Entry> entry_of(const c10::OperatorHandle& op, const Policy& pol
 std::shared_ptr<const Plan> plan_of(Entry& entry, c10::ArrayRef<c10::IValue> stack);
 
 // Afterwards no call is hot, and each counts as new.
-void cool();
+void demote_all();
 
 // Sets `like_kernel` for an entry whose calls have run at once, and gives false if they cannot be
 // recorded now. Must not be called under the trace lock.

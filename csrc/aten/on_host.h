@@ -47,7 +47,7 @@ at::Tensor laid_out(const at::Tensor& tensor, const Layout& layout);
 // trace lock and `OnHost`.
 const c10::Storage* bytes_on_host(Cell& cell, const Geometry& view, bool writes);
 
-// Gives the cell another node for its value, which to a tape is no change. Needs the trace lock.
+// Gives the cell another node for its value, which to a op_log is no change. Needs the trace lock.
 void exchange_data(Cell& cell, c10::intrusive_ptr<Data> data);
 
 }  // namespace xlaplugin

@@ -6,13 +6,13 @@
 #include <c10/core/AutogradState.h>
 #include <torch/library.h>
 
-#include "aten/at_once.h"
 #include "aten/checks.h"
+#include "aten/eager_dispatch.h"
 #include "aten/host.h"
 #include "aten/observation.h"
+#include "aten/op_log.h"
 #include "aten/replay.h"
 #include "aten/statistics.h"
-#include "aten/tape.h"
 #include "aten/tensors.h"
 #include "aten/untraced.h"
 #include "trace/trace.h"
@@ -90,8 +90,8 @@ void check_overlap(const Plan& plan, const Arguments& arguments, const Policy& p
 
 // Records the node and gives its fresh tensors.
 c10::SmallVector<at::Tensor, 3> record(const Plan& plan, Arguments& arguments, Checking checking,
-                                       Entry* taped) {
-  bool is_real = !is_capturing() && !is_rehearsing();
+                                       Entry* logged) {
+  bool is_real = !is_tracing() && !is_rehearsing();
   if (plan.random) {
     // A capture gets its seeds from the node that it becomes.
     if (is_real && is_capturing_graph) note_draw(arguments.generator);
@@ -130,7 +130,7 @@ c10::SmallVector<at::Tensor, 3> record(const Plan& plan, Arguments& arguments, C
   }
   for (int32_t operand : plan.reads) values.push_back(read(*operands[operand]));
   // In a capture, checks are decided for the one node that it becomes.
-  bool has_checks = plan.flagged && !is_capturing();
+  bool has_checks = plan.flagged && !is_tracing();
   bool is_flagged = checking != Checking::kNone;
   Value result = current_trace().add(!has_checks  ? plan.signature
                                      : is_flagged ? plan.flagged
@@ -140,7 +140,7 @@ c10::SmallVector<at::Tensor, 3> record(const Plan& plan, Arguments& arguments, C
   result.node->site = site;
   if (plan.random && is_real && is_capturing_graph) note_drawer(*result.node);
   current_trace().needs_compile |= policy.way == Policy::Way::kInAStep;
-  if (taped) tape_recorded(*taped);
+  if (logged) log_recorded(*logged);
   for (const at::Tensor& tensor : fresh) {
     cell_of(tensor).write(geometry_of(tensor), result);
     ++result.index;
@@ -207,7 +207,7 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet,
   auto entry = entry_of(op, policy, torch::jit::last(*stack, count), arguments);
   Activity activity;
   bool may_interpret = interprets();
-  if (may_interpret && run_at_once(entry, arguments, stack, start)) return void(++calls_);
+  if (may_interpret && dispatch_eagerly(entry, arguments, stack, start)) return void(++calls_);
   // A replay is interpreted until its program is ready, if the calls before the capture were.
   if (current_stand_ins() && entry->results) prepare_to_record(*entry);
   auto plan = known_plan(*entry, may_interpret);
@@ -228,7 +228,7 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet,
     step_one_by_one(op, torch::jit::pop(*stack, count));
   } else {
     check_overlap(*plan, arguments, policy);
-    bool has_checks = plan->flagged && !is_capturing();
+    bool has_checks = plan->flagged && !is_tracing();
     Checking checking = has_checks ? decide_checks(*plan, arguments) : Checking::kNone;
     auto fresh = record(*plan, arguments, checking, may_interpret ? entry.get() : nullptr);
     if (checking == Checking::kNow) {
@@ -244,7 +244,7 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet,
     }
     replace_arguments(stack, count, *plan, std::move(fresh));
   }
-  if (is_capturing() || is_rehearsing()) return;
+  if (is_tracing() || is_rehearsing()) return;
   ++calls_;
   static Metric& tracing = metric("LazyTracing");
   if (int64_t end = now_ns(); plan->route == Plan::Route::kRecord)
@@ -257,9 +257,9 @@ bool Recorder::try_at_once(const c10::OperatorHandle& op, torch::jit::Stack* sta
   Arguments arguments(this, *stack, policy(op));
   auto entry = entry_of(op, policy(op), *stack, arguments);
   Activity activity;
-  if (run_at_once(entry, arguments, stack, start)) return true;
+  if (dispatch_eagerly(entry, arguments, stack, start)) return true;
   std::lock_guard lock(trace_mutex());
-  tape_recorded(*entry);
+  log_recorded(*entry);
   return false;
 }
 
@@ -282,7 +282,7 @@ void register_recorder(const std::vector<std::string>& names) {
 }
 
 void cut_if_full() {
-  if (is_capturing() || has_own_step()) return;
+  if (is_tracing() || has_own_step()) return;
   {
     std::lock_guard lock(trace_mutex());
     if (!step_trace().is_full()) return;

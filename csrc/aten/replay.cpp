@@ -193,7 +193,7 @@ Graph Replay::graph() const {
   std::lock_guard lock(trace_mutex());
   Trace all;
   all.effects = nodes_;
-  return cut_capture(all, roots());
+  return cut_traced(all, roots());
 }
 
 }  // namespace xlaplugin

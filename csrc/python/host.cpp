@@ -15,7 +15,7 @@
 #include "aten/tensors.h"
 #include "aten/untraced.h"
 #include "aten/work.h"
-#include "kernels/interpreter.h"
+#include "interpreter/interpreter.h"
 #include "python/bindings.h"
 #include "python/signals.h"
 

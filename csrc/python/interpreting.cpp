@@ -1,7 +1,7 @@
 // Tapes, and the choice of how to run, as Python sees them.
-#include "aten/at_once.h"
+#include "aten/eager_dispatch.h"
 #include "aten/host.h"
-#include "aten/tape.h"
+#include "aten/op_log.h"
 #include "aten/tensors.h"
 #include "python/bindings.h"
 
@@ -13,26 +13,26 @@ py::object launch_or_none(std::optional<Graph> graph) {
 }
 
 // The graph of the calls in this segment that have computed `tensors`, or all that is alive.
-py::object rehearse_so_far(const std::vector<at::Tensor>& tensors) {
-  Tape tape;
+py::object retrace_so_far(const std::vector<at::Tensor>& tensors) {
+  OpLog op_log;
   std::vector<std::pair<int32_t, at::Tensor>> wanted;
   {
     std::lock_guard lock(trace_mutex());
-    if (current_tape().calls.empty()) return py::none();
+    if (current_log().calls.empty()) return py::none();
     for (const at::Tensor& tensor : tensors) {
       if (cell_of(tensor).is_pending()) return py::none();
-      wanted.emplace_back(taped_index(cell_of(tensor)), tensor);
+      wanted.emplace_back(logged_index(cell_of(tensor)), tensor);
     }
-    tape = current_tape();
-    tape.cells = step_trace().taped;
+    op_log = current_log();
+    op_log.cells = step_trace().logged;
   }
-  return launch_or_none(tape.rehearse(wanted));
+  return launch_or_none(op_log.retrace(wanted));
 }
 
 // The operator, the shapes of its operands, and its site.
-py::object first_rare(const Tape& tape) {
-  if (tape.first_rare < 0) return py::none();
-  const Tape::Call& call = tape.calls[tape.first_rare];
+py::object first_rare(const OpLog& op_log) {
+  if (op_log.first_rare < 0) return py::none();
+  const OpLog::Call& call = op_log.calls[op_log.first_rare];
   py::list shapes;
   for (const Layout& layout : call.entry->description->operands) {
     shapes.append(std::vector<int64_t>(layout.sizes.begin(), layout.sizes.end()));
@@ -42,37 +42,38 @@ py::object first_rare(const Tape& tape) {
 
 }  // namespace
 
-void host::segment_ended(std::shared_ptr<Tape> tape) {
-  in_python([&] { bridge().attr("segment_ended")(std::move(tape)); });
+void host::segment_ended(std::shared_ptr<OpLog> op_log) {
+  in_python([&] { bridge().attr("segment_ended")(std::move(op_log)); });
 }
 
 void bind_interpreting(py::module_& module) {
-  py::class_<Stretch>(module, "Stretch")
-      .def_readonly("hash", &Stretch::hash)
-      .def_readonly("calls", &Stretch::calls)
-      .def_readonly("work_ns", &Stretch::work_ns);
+  py::class_<HotTrace>(module, "HotTrace")
+      .def_readonly("hash", &HotTrace::hash)
+      .def_readonly("calls", &HotTrace::calls)
+      .def_readonly("work_ns", &HotTrace::work_ns);
 
-  py::class_<Tape, std::shared_ptr<Tape>>(module, "Tape")
-      .def_readonly("all", &Tape::all)
-      .def_readonly("stretches", &Tape::stretches)
-      .def_readonly("spent_ns", &Tape::spent_ns)
-      .def_readonly("waited_ns", &Tape::waited_ns)
-      .def_readonly("recorded", &Tape::recorded)
-      .def_readonly("needs_compile", &Tape::needs_compile)
+  py::class_<OpLog, std::shared_ptr<OpLog>>(module, "OpLog")
+      .def_readonly("all", &OpLog::all)
+      .def_readonly("hot_traces", &OpLog::hot_traces)
+      .def_readonly("spent_ns", &OpLog::spent_ns)
+      .def_readonly("waited_ns", &OpLog::waited_ns)
+      .def_readonly("recorded", &OpLog::recorded)
+      .def_readonly("needs_compile", &OpLog::needs_compile)
       .def("first_rare", first_rare)
-      .def("heat", [](const Tape& tape, const Stretch& part) { tape.heat(part.begin, part.end); })
-      .def("rehearse", [](const Tape& tape) { return launch_or_none(tape.rehearse({})); });
+      .def("promote",
+           [](const OpLog& op_log, const HotTrace& part) { op_log.promote(part.begin, part.end); })
+      .def("retrace", [](const OpLog& op_log) { return launch_or_none(op_log.retrace({})); });
 
   module.def("set_execution", [](int code) { set_execution(static_cast<Execution>(code)); });
-  module.def("cool", cool);
+  module.def("demote_all", demote_all);
   module.def("interprets", interprets);
   module.def("end_segment", [] {
     std::lock_guard lock(trace_mutex());
     return end_segment(/*wanted=*/true);
   });
-  module.def("rehearse_so_far", rehearse_so_far);
+  module.def("retrace_so_far", retrace_so_far);
   module.def("note_no_runs", [] { set_runs_in_flight(false); });
-  module.def("reads_at_once", reads_at_once);
+  module.def("eager_reads", eager_reads);
 }
 
 }  // namespace xlaplugin

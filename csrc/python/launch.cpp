@@ -3,10 +3,10 @@
 
 #include <set>
 
-#include "aten/at_once.h"
+#include "aten/eager_dispatch.h"
 #include "aten/on_host.h"
 #include "aten/tensors.h"
-#include "kernels/interpreter.h"
+#include "interpreter/interpreter.h"
 #include "python/bindings.h"
 #include "trace/cut.h"
 
@@ -100,7 +100,7 @@ class Launch {
 
   // The array of the bundle that holds just these inputs, and then the others. None if there is no
   // such bundle, or an input has failed.
-  py::object bundled_inputs(const std::vector<int32_t>& members) {
+  py::object packed_inputs(const std::vector<int32_t>& members) {
     const PyRef& bundle = graph_.inputs.at(members.at(0))->buffer;
     for (int32_t member = 0; int32_t index : members) {
       const Data& data = *graph_.inputs.at(index);
@@ -285,7 +285,7 @@ Launch captured(const std::vector<at::Tensor>& results) {
   std::lock_guard lock(trace_mutex());
   std::vector<Value> values;
   for (const at::Tensor& result : results) values.push_back(read(result));
-  return Launch(cut_capture(current_trace(), values));
+  return Launch(cut_traced(current_trace(), values));
 }
 
 // The graph of all that is pending, which stays pending.
@@ -293,7 +293,7 @@ Launch pending() {
   std::lock_guard lock(trace_mutex());
   std::vector<Value> values;
   for (const Cell* cell : step_trace().cells) values.push_back(cell->value);
-  return Launch(cut_capture(step_trace(), values));
+  return Launch(cut_traced(step_trace(), values));
 }
 
 }  // namespace
@@ -329,7 +329,7 @@ void bind_launch(py::module_& module) {
       .def("inputs", &Launch::inputs)
       .def("placements", &Launch::placements)
       .def("replace_input", &Launch::replace_input)
-      .def("bundled_inputs", &Launch::bundled_inputs)
+      .def("packed_inputs", &Launch::packed_inputs)
       .def("resolve", &Launch::resolve, py::arg("buffers"), py::arg("bundles") = Bundles())
       .def("unread_bytes", &Launch::unread_bytes)
       .def("forget_unread", &Launch::forget_unread)
@@ -350,15 +350,15 @@ void bind_launch(py::module_& module) {
   });
   module.def("needs_cut", needs_cut);
   module.def("contents", contents);
-  module.def("begin_capture", begin_capture);
-  module.def("end_capture", [] { end_capture(); });
-  module.def("is_capturing", is_capturing);
+  module.def("begin_tracing", begin_tracing);
+  module.def("end_tracing", [] { end_tracing(); });
+  module.def("is_tracing", is_tracing);
   module.def("is_from_outside", [](const at::Tensor& tensor) {
     return cell_of(tensor).number <= current_trace().older_cells;
   });
   module.def("has_read_outside", [] { return current_trace().reads_outside; });
   module.def("set_placeholder", set_placeholder);
-  module.def("captured", captured);
+  module.def("graph_of", captured);
   module.def("pending", pending);
 }
 

@@ -6,15 +6,14 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "aten/at_once.h"
+#include "aten/eager_dispatch.h"
 #include "aten/observation.h"
 #include "aten/recorder.h"
 #include "aten/statistics.h"
 #include "aten/tensors.h"
-#include "device/working_memory.h"
-#include "kernels/attention.h"
-#include "kernels/denormals.h"
-#include "kernels/kernel_errors.h"
+#include "cpu/denormals.h"
+#include "cpu/kernel_errors.h"
+#include "ops/attention.h"
 #include "python/bindings.h"
 #include "python/signals.h"
 #include "trace/trace.h"
@@ -77,10 +76,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("follow_denormal_mode", follow_denormal_mode);
   module.def("has_denormal_mode", has_denormal_mode);
   module.def("kernel_error", kernel_error);
-  module.def("expect_working_memory", expect_working_memory);
-  module.def("await_working_memory", await_working_memory,
-             py::call_guard<py::gil_scoped_release>());
-  module.def("release_working_memory", release_working_memory);
   module.def("record", [](const std::string& name) { register_recorder({name}); });
   module.def("default_generator", [] { return default_generator(); });
   module.def("set_locks_pages", [](bool locks) { locks_pages = locks; });

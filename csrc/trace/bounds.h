@@ -1,5 +1,5 @@
 // What is known about the values of an integer tensor without running anything. With that, most
-// index checks are decided at the call. `_lowering/bounds.py` derives the rule of each call.
+// index checks are decided at the call. `_lowering/ir/bounds.py` derives the rule of each call.
 #pragma once
 
 #include <c10/core/ScalarType.h>
@@ -25,7 +25,7 @@ Bounds united(const Bounds& a, const Bounds& b);
 
 // A short program on bounds, in which instruction i gives register i.
 struct BoundsRule {
-  enum class Op : int64_t {  // As `Op` in `_lowering/bounds.py`.
+  enum class Op : int64_t {  // As `Op` in `_lowering/ir/bounds.py`.
     kOperand,
     kScalar,
     kConstant,

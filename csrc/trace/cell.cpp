@@ -129,7 +129,7 @@ Cell::~Cell() {
 Value Cell::read(const Geometry& view) {
   if (!value || c10::multiply_integers(view.sizes) == 0) return blank(view);
   // So no optimizer, and no other rank, ever sees the gradient of a call that has failed.
-  if (earlier && is_gradient && !is_capturing() && phase() != Phase::kDifferentiating) protect();
+  if (earlier && is_gradient && !is_tracing() && phase() != Phase::kDifferentiating) protect();
   Trace& trace = current_trace();
   trace.reads_outside |= number <= trace.older_cells;
   if (matches(view, layout)) return value;
@@ -138,7 +138,7 @@ Value Cell::read(const Geometry& view) {
 
 void Cell::write(const Geometry& view, Value written) {
   if (c10::multiply_integers(view.sizes) == 0) return;
-  if (!is_capturing()) keep_earlier();
+  if (!is_tracing()) keep_earlier();
   if (covers(view, nbytes)) {
     if (earlier && earlier->value && !matches(view, layout)) {
       earlier->value = step_trace().add(signature_of(kRead, view, &layout), {earlier->value}, {0});
@@ -207,8 +207,8 @@ void Cell::set(Value next) {
   // A real cell may die while its thread captures a graph.
   Trace& trace = stands_in || is_rehearsing() ? step_trace() : shared_step();
   auto& cells = trace.cells;
-  if (std::exchange(segment, 0) == trace.segment) trace.taped[taped_index].is_current = false;
-  bool pending = next && !next.data() && !is_capturing();
+  if (std::exchange(segment, 0) == trace.segment) trace.logged[logged_index].is_current = false;
+  bool pending = next && !next.data() && !is_tracing();
   if (Data* data = next.data()) ++data->holders;
   if (Data* data = value.data()) --data->holders;
 

@@ -35,13 +35,13 @@ Layout flat(c10::ScalarType dtype, size_t nbytes);
 // Records the logical or of two 0-dim bools.
 Value either(Value a, Value b);
 
-// A cell as a tape knows it: as it was when a call that ran at once first used it.
-struct TapedCell {
+// A cell as a op_log knows it: as it was when a call that ran at once first used it.
+struct LoggedCell {
   size_t nbytes;
   uint64_t serial = 0;  // Of its data. A blank cell has 0.
   Layout layout;
   bool is_gradient = false;
-  bool is_current = true;  // The cell is alive, and holds what the tape says.
+  bool is_current = true;  // The cell is alive, and holds what the op_log says.
 };
 
 // Every member needs the trace lock, except the destructor, which takes it.
@@ -97,8 +97,8 @@ struct Cell {
   bool is_gradient = false;  // A backward pass has made it.
 
   int64_t pending_index = -1;  // In the step's list of cells.
-  uint64_t segment = 0;        // If it is the step's present one, `taped_index` is valid.
-  int32_t taped_index = 0;
+  uint64_t segment = 0;        // If it is the step's present one, `logged_index` is valid.
+  int32_t logged_index = 0;
   uint64_t stamp = 0;  // Scratch space, to find a cell that one call uses twice.
 
  private:

@@ -193,7 +193,7 @@ std::vector<Graph> cut_step(bool may_split) {
   return graphs;
 }
 
-Graph cut_capture(const Trace& capture, const std::vector<Value>& results) {
+Graph cut_traced(const Trace& capture, const std::vector<Value>& results) {
   Cutter cutter(capture, results);
   Graph graph = cutter.open(cutter.nodes());
   std::vector<int32_t> outputs;

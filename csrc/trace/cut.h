@@ -50,6 +50,6 @@ void protect(std::vector<Cell*> cells);
 std::vector<Graph> cut_step(bool may_split);
 
 // The graph that computes `results` in a finished capture. Needs the trace lock.
-Graph cut_capture(const Trace& capture, const std::vector<Value>& results);
+Graph cut_traced(const Trace& capture, const std::vector<Value>& results);
 
 }  // namespace xlaplugin

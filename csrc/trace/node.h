@@ -97,7 +97,7 @@ struct Data : Node {
   int32_t placement = 0;     // Of an output: the mark of a cell that holds it.
   int32_t placeholder = -1;  // In a capture, which of the operands this stands for.
 
-  uint64_t serial = 0;   // Names its present contents on a tape. 0 until one asks.
+  uint64_t serial = 0;   // Names its present contents on a op_log. 0 until one asks.
   uint64_t segment = 0;  // That in which it was computed at once, if it was.
 
   // The value in the host's memory, on the device, or both. Once the node is shared, a change of
@@ -106,7 +106,7 @@ struct Data : Node {
   c10::DimVector strides;  // Of `host`, which they cover without gaps.
   PyRef buffer;
   int32_t member =
-      -1;  // If `buffer` is an `_executor.bundles.Bundle`, which of its members this is.
+      -1;  // If `buffer` is an `_executor.bundles.PackedBuffer`, which of its members this is.
   std::atomic<bool> owned = false;  // Only this node has ever seen `host`, so it may be written to.
   bool sent = false;                // `host` has been an argument of a run.
   bool counted = false;             // Sending it is no transfer for the metrics.

@@ -134,18 +134,18 @@ bool has_own_step() { return own_step; }
 
 bool is_rehearsing() { return own_step && !own_step->stand_ins; }
 
-void begin_capture() {
+void begin_tracing() {
   captures.push_back(std::make_unique<Trace>());
   captures.back()->older_cells = Cell::count;
 }
 
-std::unique_ptr<Trace> end_capture() {
+std::unique_ptr<Trace> end_tracing() {
   auto trace = std::move(captures.back());
   captures.pop_back();
   return trace;
 }
 
-bool is_capturing() { return !captures.empty(); }
+bool is_tracing() { return !captures.empty(); }
 
 Trace& current_trace() { return captures.empty() ? step_trace() : *captures.back(); }
 

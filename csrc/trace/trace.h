@@ -58,9 +58,9 @@ struct Trace {
   std::optional<Phase> phase;     // Overrides autograd's, in a rehearsal.
   StandIns* stand_ins = nullptr;  // Of the trace in which a graph is captured.
 
-  // A segment lasts from one step end, or read of a new value, to the next. See aten/tape.h.
+  // A segment lasts from one step end, or read of a new value, to the next. See aten/op_log.h.
   uint64_t segment = 1;
-  std::vector<TapedCell> taped;
+  std::vector<LoggedCell> logged;
 
   // Uploads wait on the host, for a mark that says where they go. Read without the lock.
   std::atomic<bool> sharded{false};
@@ -77,12 +77,12 @@ Trace& step_trace();
 
 // A capture sends one thread's nodes to a trace of their own, to be lowered as a unit and never
 // run by themselves. Captures nest.
-void begin_capture();
-std::unique_ptr<Trace> end_capture();
-bool is_capturing();
+void begin_tracing();
+std::unique_ptr<Trace> end_tracing();
+bool is_tracing();
 
 // While this lives, the thread has a step of its own. It must touch only cells that were made for
-// it, and drop them before the end. With no stand-ins it is a rehearsal: see aten/tape.h.
+// it, and drop them before the end. With no stand-ins it is a rehearsal: see aten/op_log.h.
 class OwnStep {
  public:
   explicit OwnStep(StandIns* stand_ins = nullptr);

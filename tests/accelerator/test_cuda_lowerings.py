@@ -14,7 +14,7 @@ from support import (
 )
 
 import torch_xlaplugin as xla
-from torch_xlaplugin._executor import programs
+from torch_xlaplugin._executor.executor import executor
 from torch_xlaplugin._lowering import selection
 from torch_xlaplugin._runtime import client
 from torch_xlaplugin.debug import metrics
@@ -59,9 +59,9 @@ def test_it_is_used_unless_it_is_turned_off(monkeypatch, name):
     texts = []
     for disabled in ("", name):
         monkeypatch.setenv("XLA_DISABLE_LOWERINGS", disabled)
-        programs._programs.clear()
+        executor.programs.entries.clear()
         assert_like_eager(function, *arguments, rtol=4e-3, atol=4e-3)
-        texts.append([program.lower().as_text() for program in programs._programs.values()])
+        texts.append([program.lower().as_text() for program in executor.programs.entries.values()])
     assert texts[0] != texts[1]
     assert not metrics.counter_value("RetriedCompile")
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torch_xlaplugin
-from torch_xlaplugin._executor import programs
+from torch_xlaplugin._executor.executor import executor
 from torch_xlaplugin.debug import metrics
 from torch_xlaplugin.experimental.assume_pure import assume_pure
 from torch_xlaplugin.experimental.fori_loop import fori_loop
@@ -149,7 +149,7 @@ def test_more_layers_take_no_more_kernels():
         host, device = twins(layers.double())
         x = doubles(2, 5, 8)
         assert_close(trained(device, x.to(XLA)), trained(host, x))
-        text = next(reversed(programs._programs.values())).compiled.result().as_text()
+        text = next(reversed(executor.programs.entries.values())).compiled.result().as_text()
         kernels.append(text.count(" fusion("))
     assert kernels[0] == kernels[1]
 

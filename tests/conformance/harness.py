@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_xlaplugin
-from torch_xlaplugin._executor import joins
+from torch_xlaplugin._executor.tiering import joins
 from torch_xlaplugin.debug import metrics
 from torch_xlaplugin.distributed import spmd
 
@@ -27,14 +27,14 @@ SAMPLES = 3
 sharding_seed = 0
 
 # How the forward pass runs, and how the backward pass does.
-WAYS = {
+EXECUTIONS = {
     "compile": ("compile", "compile"),
     "interpret": ("interpret", "interpret"),
     "recorded": ("recorded", "recorded"),
     "compiled-forward": ("compile", "interpret"),
     "compiled-backward": ("interpret", "compile"),
 }
-way = "compile"
+execution = "compile"
 
 
 class Verdict(NamedTuple):
@@ -78,7 +78,7 @@ def _gradients(info, sample, expected):
         torch.randn(result.shape, dtype=kind, generator=generator).to(result.device, result.dtype)
         for result, kind in zip(results, kinds, strict=True)
     ]
-    with running(WAYS[way][1]):
+    with running(EXECUTIONS[execution][1]):
         return torch.autograd.grad(results, inputs, weights, materialize_grads=True)
 
 
@@ -196,12 +196,14 @@ def _hands_over(info, references):
 
 def _check_values(info, mode, count):
     references, is_random = _references(info, mode, count)
-    if not references or (len(set(WAYS[way])) > 1 and not _hands_over(info, references)):
+    if not references or (
+        len(set(EXECUTIONS[execution])) > 1 and not _hands_over(info, references)
+    ):
         return Verdict("none")
     shapes_only = is_random or info.full_name in expectations.SHAPES_ONLY
     sample, results = None, []
     try:
-        if way == "recorded":
+        if execution == "recorded":
             for sample, expected in references:
                 MODES[mode].run(info, _to_device(info, sample), expected)
             torch_xlaplugin.sync()
@@ -269,7 +271,7 @@ def check(info, mode, count=SAMPLES):
     try:
         # The lowering of `cat` is what is on trial, so the host may not stand in for it.
         no_joins = mock.patch.object(joins, "MAX_BYTES", -1)
-        with warnings.catch_warnings(action="ignore"), no_joins, running(WAYS[way][0]):
+        with warnings.catch_warnings(action="ignore"), no_joins, running(EXECUTIONS[execution][0]):
             verdict = _check_errors(info) if mode == "errors" else _check_values(info, mode, count)
     finally:
         log.removeHandler(reasons)

@@ -49,10 +49,10 @@ def work(options):
     import harness
     import samples
 
-    from torch_xlaplugin._executor import disk_cache
+    from torch_xlaplugin._executor.executor import executor
 
     # Thousands of programs that run once have no place in the user's cache.
-    disk_cache.configure(options.log.parent, readonly=True)
+    executor.compiler.disk_cache.configure(options.log.parent, readonly=True)
     if unknown := set(options.modes or ()) - harness.MODES.keys():
         sys.exit(f"No such mode: {', '.join(unknown)}. There are: {', '.join(harness.MODES)}.")
     names = [
@@ -63,7 +63,7 @@ def work(options):
     if not names:
         sys.exit(f"No operator of op_db matches {' '.join(options.operators)}.")
     done = {case for case, record in read(options.log).items() if record["status"] != "begun"}
-    harness.sharding_seed, harness.way = options.sharded, options.way
+    harness.sharding_seed, harness.execution = options.sharded, options.execution
     gc.freeze()  # Or each collection walks the whole database.
 
     def note(name, mode, verdict):
@@ -118,7 +118,9 @@ def main():
     parser.add_argument("-n", "--samples", type=int, default=3, help="for each operator and mode")
     parser.add_argument("--quick", action="store_true", help="compile without LLVM's optimiser")
     parser.add_argument("--sharded", type=int, metavar="SEED", help="split operands over 4 devices")
-    parser.add_argument("--way", default="compile", help="interpret, recorded, ...: see harness.py")
+    parser.add_argument(
+        "--execution", default="compile", help="interpret, recorded, ...: see harness.py"
+    )
     parser.add_argument("--log", type=Path, help="keep the verdicts here, and skip those it has")
     parser.add_argument("--write", type=Path, help="write the report to this Markdown file")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)

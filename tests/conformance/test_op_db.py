@@ -35,19 +35,19 @@ def test_the_device_agrees_with_the_cpu(name, mode):
     assert set(verdict.fallbacks) <= expectations.FALLBACKS.keys(), verdict.why
 
 
-def _other_ways():
+def _other_executions():
     chooser = random.Random(os.environ["CONFORMANCE_SEED"])
-    for way in list(harness.WAYS)[1:]:
+    for execution in list(harness.EXECUTIONS)[1:]:
         cases = [case.values for case in CASES if not case.marks]
-        is_mixed = len(set(harness.WAYS[way])) > 1
+        is_mixed = len(set(harness.EXECUTIONS[execution])) > 1
         chosen = [case for case in cases if case[1] == "gradient"] if is_mixed else cases
-        yield from ((way, *case) for case in chooser.sample(chosen, len(chosen) // 3))
+        yield from ((execution, *case) for case in chooser.sample(chosen, len(chosen) // 3))
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize(("way", "name", "mode"), list(_other_ways()))
-def test_so_does_the_interpreter(monkeypatch, way, name, mode):
-    monkeypatch.setattr(harness, "way", way)
+@pytest.mark.parametrize(("execution", "name", "mode"), list(_other_executions()))
+def test_so_does_the_interpreter(monkeypatch, execution, name, mode):
+    monkeypatch.setattr(harness, "execution", execution)
     verdict = harness.check(samples.OPERATORS[name], mode)
     assert verdict.status in ("right", "shapes", "none"), verdict.detail
 

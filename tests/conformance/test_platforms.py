@@ -19,11 +19,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_xlaplugin._dry_run import topologies
-from torch_xlaplugin._executor.partitioning import ranks_sharding
-from torch_xlaplugin._lowering import builder, handwritten, inference, schemas, selection
-from torch_xlaplugin._lowering.call import Call
-from torch_xlaplugin._lowering.registry import LOWERINGS
-from torch_xlaplugin._lowering.specs import NotLowerable, Number, Operand, leaves, map_leaves
+from torch_xlaplugin._executor.compile.targets import ranks_sharding
+from torch_xlaplugin._lowering import selection
+from torch_xlaplugin._lowering.frontend import builder, handwritten, inference, schemas
+from torch_xlaplugin._lowering.frontend.registry import LOWERINGS
+from torch_xlaplugin._lowering.ir.call import Call
+from torch_xlaplugin._lowering.ir.specs import NotLowerable, Number, Operand, leaves, map_leaves
 from torch_xlaplugin._runtime.platforms import gpus
 
 _CANDIDATES = 6

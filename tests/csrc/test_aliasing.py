@@ -1,10 +1,10 @@
 import pytest
 import torch
-from support import XLA, assert_close, assert_like_eager, every_way
+from support import XLA, assert_close, assert_like_eager, every_mode
 
 import torch_xlaplugin as xla
 
-pytestmark = every_way
+pytestmark = every_mode
 
 VIEWS = {
     "row": lambda x: x[2],

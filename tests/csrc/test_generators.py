@@ -3,13 +3,13 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import XLA, assert_close, every_way, samples
+from support import XLA, assert_close, every_mode, samples
 from torch.utils.checkpoint import checkpoint
 
 import torch_xlaplugin as xla
 import torch_xlaplugin.core.xla_model as xm
 
-pytestmark = every_way
+pytestmark = every_mode
 
 
 def draw(generator=None):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import XLA, assert_close, assert_like_eager, every_way, twins
+from support import XLA, assert_close, assert_like_eager, every_mode, twins
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torch_xlaplugin as xla
 
-pytestmark = every_way
+pytestmark = every_mode
 
 
 def test_inference_mode_keeps_eagers_rules():

@@ -11,7 +11,7 @@ import os
 import torch
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
-from support import WAYS, XLA, running
+from support import MODES, XLA, running
 
 import torch_xlaplugin as xla
 
@@ -111,7 +111,7 @@ def _assert_same(actual, expected):
     database=None,
     suppress_health_check=list(HealthCheck),
 )
-@given(_starts, _steps, st.sampled_from(WAYS))
+@given(_starts, _steps, st.sampled_from(MODES))
 def test_random_programs_match_the_cpu(starts, steps, first_way):
     # A second time, since only a call that has run before can be recorded for the interpreter.
     for _ in range(2):
@@ -130,7 +130,7 @@ def _play(starts, steps, ways):
             xla.sync()
         elif action == "switch":
             ways.close()
-            ways.enter_context(running(WAYS[n % len(WAYS)]))
+            ways.enter_context(running(MODES[n % len(MODES)]))
         elif action == "read":
             _assert_same(xla_x, x)
         elif action == "hold":

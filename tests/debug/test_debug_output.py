@@ -3,7 +3,6 @@
 import re
 import sys
 import warnings
-from collections import deque
 
 import pytest
 import torch
@@ -14,7 +13,6 @@ import torch_xlaplugin as xla
 import torch_xlaplugin.core.xla_model as xm
 from torch_xlaplugin._base import events
 from torch_xlaplugin._debug import output
-from torch_xlaplugin._executor import recompiles
 from torch_xlaplugin.debug import profiler as xp
 
 
@@ -25,7 +23,6 @@ def here(offset=0):
 @pytest.fixture
 def configure(monkeypatch):
     """Follows some settings, in a process that has compiled nothing."""
-    monkeypatch.setattr(recompiles, "_history", deque(maxlen=32))
     installed = []
 
     def apply(**settings):
@@ -93,7 +90,6 @@ def test_a_recompile_says_what_differs(configure, capsys, function, difference):
 
 
 def test_a_loop_of_recompiles_gets_one_warning(configure, monkeypatch):
-    monkeypatch.setattr(recompiles, "_warned", False)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for n in range(1, 15):

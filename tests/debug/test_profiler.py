@@ -15,7 +15,7 @@ from xprof.convert import raw_to_tool_data
 import torch_xlaplugin as xla
 from torch_xlaplugin._base import call_sites, events
 from torch_xlaplugin._debug import attribution
-from torch_xlaplugin._executor import programs
+from torch_xlaplugin._executor.executor import executor
 from torch_xlaplugin.debug import metrics
 from torch_xlaplugin.debug import profiler as xp
 
@@ -120,7 +120,7 @@ def test_each_run_has_its_own_scope_names_and_they_cause_no_compile(step, tmp_pa
 
 
 def test_a_program_loaded_from_disk_has_its_lines(step, tmp_path):
-    programs._programs.clear()
+    executor.programs.entries.clear()
     metrics.clear_all()
     step()
     assert metrics.counter_value("PersistentCacheHit") == 1

@@ -13,7 +13,8 @@ import torch_xlaplugin.core.xla_model as xm
 import torch_xlaplugin.distributed.spmd as xs
 import torch_xlaplugin.runtime as xr
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._executor import partitioning, programs
+from torch_xlaplugin._executor.compile import targets
+from torch_xlaplugin._executor.executor import executor
 from torch_xlaplugin._XLAC import _get_xla_sharding_spec as spec_of
 from torch_xlaplugin.debug import metrics
 from torch_xlaplugin.distributed.parallel_loader import MpDeviceLoader
@@ -340,7 +341,7 @@ def test_attention_that_is_split_by_batch_and_head_keeps_its_kernel_and_sends_no
         xs.mark_sharding(x, mesh, ("data", "model", None, None))
     actual = program(*moved, mask.to("xla"))
     torch_xlaplugin.sync()
-    text = next(reversed(programs._programs.values())).compiled.result().as_text()
+    text = next(reversed(executor.programs.entries.values())).compiled.result().as_text()
     assert text.count('"xlaplugin_call_aten"') == 2
-    assert not partitioning._COMMUNICATES.search(text)
+    assert not targets._COMMUNICATES.search(text)
     assert_close(actual, program(*(x.requires_grad_() for x in tensors), mask))

@@ -1,4 +1,4 @@
-"""Operators that XLA's partitioner gets wrong unless `_lowering/partitioner.py` guards them."""
+"""Operators that XLA's partitioner gets wrong unless `partitioner.py` guards them."""
 
 import pytest
 import torch

@@ -1,13 +1,11 @@
 """XLA's CUDA compiler, with no device. Nothing in this folder runs on a GPU."""
 
-import collections
-
 import pytest
 
 import torch_xlaplugin as xla
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._dry_run.rehearsal import Rehearsal
-from torch_xlaplugin._executor import compiler, programs
+from torch_xlaplugin._dry_run.gpu_compiles import DryRun
+from torch_xlaplugin._executor.executor import executor
 
 
 @pytest.fixture
@@ -16,17 +14,18 @@ def compile_for(monkeypatch, tmp_path_factory):
 
     def compile_step(gpu, step):
         xla.sync(wait=True)
-        rehearsal = Rehearsal(gpu, False, str(tmp_path_factory.mktemp("reports")))
+        dry_run = DryRun(gpu, False, str(tmp_path_factory.mktemp("reports")))
         with monkeypatch.context() as patch:
-            patch.setattr(compiler, "builder", rehearsal._build)
-            patch.setattr(programs, "_programs", collections.OrderedDict())
+            patch.setattr(executor.compiler, "builder", dry_run._build)
+            executor.programs.entries.clear()
             _C.fuse_attention_dropout(True)
             try:
                 _held = step()
             finally:
                 _C.fuse_attention_dropout(False)
                 xla.sync(wait=True)
-        (report,) = rehearsal.reports()
+                executor.programs.entries.clear()
+        (report,) = dry_run.reports()
         return report
 
     return compile_step

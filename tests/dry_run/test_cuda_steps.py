@@ -13,8 +13,8 @@ from support import XLA
 from torch import nn
 
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._executor import compiler
-from torch_xlaplugin._lowering.graph import Graph
+from torch_xlaplugin._executor.compile import compiler
+from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
 from torch_xlaplugin._runtime.platforms import CUDA
 from torch_xlaplugin.amp import GradScaler, autocast, syncfree
 
@@ -201,7 +201,7 @@ def test_dropout_is_a_few_instructions_and_none_in_float64(ptx_of):
 def test_cudnns_flag_makes_the_programs_with_a_convolution_deterministic():
     def options(step):
         _held = step(torch.ones(1, 1, 3, 3).to(XLA))
-        return CUDA.compile_options(1, Graph(_C.pending()).deterministic)
+        return CUDA.compile_options(1, RecordedGraph(_C.pending()).deterministic)
 
     assert "xla_gpu_deterministic_ops" not in options(lambda x: torch.conv2d(x, x))
     with torch.backends.cudnn.flags(True, deterministic=True):

@@ -12,8 +12,9 @@ from support import XLA, run_python, samples
 
 from torch_xlaplugin import runtime
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._executor import cache_keys, compiler, disk_cache, partitioning, programs
-from torch_xlaplugin._lowering.graph import Graph
+from torch_xlaplugin._executor.compile import cache_keys, compiler, disk_cache, programs, targets
+from torch_xlaplugin._executor.executor import executor
+from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
 from torch_xlaplugin._runtime import client
 from torch_xlaplugin._runtime.platforms import cuda
 from torch_xlaplugin.debug import metrics
@@ -21,15 +22,13 @@ from torch_xlaplugin.debug import metrics
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(disk_cache, "_moved_to", None)
-    monkeypatch.setattr(disk_cache, "_readonly", False)
     runtime.initialize_cache(tmp_path / "my cache")
     return tmp_path / "my cache"
 
 
 def is_compiled(size=3):
     """Runs a step that the memory has forgotten, and says whether XLA had to compile it."""
-    programs._programs.clear()
+    executor.programs.entries.clear()
     before = samples("CompileTime")
     assert (torch.ones(size).to(XLA) * 5).tolist() == [5] * size
     return samples("CompileTime") > before
@@ -111,7 +110,7 @@ def test_a_readonly_cache_is_read_and_not_written(folder):
 def test_a_hit_lowers_nothing(folder, monkeypatch):
     x = torch.ones(200, 200).to(XLA)  # On the CPU its product is a call of our own.
     assert (x @ x).max().item() == 200
-    programs._programs.clear()
+    executor.programs.entries.clear()
     monkeypatch.setattr(compiler, "lower", None)
     assert (x @ x).max().item() == 200
     assert metrics.counter_value("PersistentCacheHit") == 1
@@ -129,7 +128,7 @@ def test_steps_that_differ_in_one_detail_do_not_share_an_entry(folder):
     ]
     x = torch.tensor([[1.0, -3.0], [5.0, 8.0]])
     for step in steps * 2:
-        programs._programs.clear()
+        executor.programs.entries.clear()
         assert repr(step(x.to(XLA)).tolist()) == repr(step(x).tolist())
     assert metrics.counter_value("PersistentCacheHit") == len(steps)
 
@@ -182,7 +181,9 @@ def test_another_cudnn_misses_and_has_its_own_autotuning(folder, monkeypatch):
 def test_autotuning_is_kept_only_in_a_folder_that_can_be_trusted(folder):
     def options(readonly=False):
         runtime.initialize_cache(folder, readonly)
-        found = cuda.CUDA.autotuning_options(lambda: disk_cache.autotuning_folder("1"), readonly)
+        found = cuda.CUDA.autotuning_options(
+            lambda: executor.compiler.disk_cache.autotuning_folder("1"), readonly
+        )
         return list(found.values())
 
     own = folder / "xla-autotuning/1"
@@ -198,7 +199,7 @@ def test_the_size_is_capped_and_other_files_are_left_alone(folder, monkeypatch):
     folder.mkdir()
     (folder / "notes.txt").write_text("x" * 5000)
     for age, key in enumerate("abcde"):
-        disk_cache.store(key, bytes(1000))
+        executor.compiler.disk_cache.store(key, bytes(1000))
         os.utime(folder / f"{key}.xla-program", (age, age))
     assert sorted(path.stem for path in folder.iterdir()) == ["c", "d", "e", "notes"]
 
@@ -213,12 +214,12 @@ def test_the_memory_holds_a_bounded_number_of_programs(monkeypatch):
     monkeypatch.setattr(programs, "MAX_PROGRAMS", 2)
     for size in range(1, 5):
         assert (torch.ones(size).to(XLA) * 2).sum().item() == 2 * size
-    assert len(programs._programs) == 2
+    assert len(executor.programs.entries) == 2
 
 
 def test_the_users_xla_flags_win(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--xla_allow_excess_precision=true")
-    target = partitioning.choose(Graph(_C.pending()), None)
+    target = targets.choose(RecordedGraph(_C.pending()), None)
     assert "xla_allow_excess_precision" not in compiler.options(target)
 
 

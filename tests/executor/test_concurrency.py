@@ -7,12 +7,12 @@ from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
-from support import XLA, every_way
+from support import XLA, every_mode
 from torch.utils.data import DataLoader
 
 import torch_xlaplugin as xla
 
-pytestmark = every_way
+pytestmark = every_mode
 
 
 @pytest.fixture

@@ -127,7 +127,7 @@ def test_a_replay_checks_the_values_that_it_finds():
 
 
 @pytest.mark.parametrize("factor", [torch.linalg.cholesky, torch.linalg.inv])
-def test_linear_algebra_raises_at_the_call(way, factor):
+def test_linear_algebra_raises_at_the_call(execution, factor):
     for _ in range(2):
         factor(torch.eye(3).to(XLA))
         xla.sync()

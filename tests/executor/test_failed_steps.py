@@ -12,8 +12,9 @@ from support import XLA, unbounded
 
 import torch_xlaplugin as xla
 import torch_xlaplugin.core.xla_model as xm
-from torch_xlaplugin._executor import compiler, flight
-from torch_xlaplugin._lowering.registry import LOWERINGS, aten
+from torch_xlaplugin._executor import flight
+from torch_xlaplugin._executor.compile import compiler
+from torch_xlaplugin._lowering.frontend.registry import LOWERINGS, aten
 
 # Each takes a 3x3 tensor and one index.
 INDEXED = {

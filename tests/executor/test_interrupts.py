@@ -9,7 +9,8 @@ from support import XLA
 
 import torch_xlaplugin as xla
 import torch_xlaplugin.core.xla_model as xm
-from torch_xlaplugin._executor import compiler, flight
+from torch_xlaplugin._executor import flight
+from torch_xlaplugin._executor.compile import compiler
 
 
 @pytest.fixture(autouse=True)

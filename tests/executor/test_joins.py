@@ -5,7 +5,7 @@ import torch
 from support import XLA, assert_close, samples, too_much
 
 from torch_xlaplugin import sync
-from torch_xlaplugin._executor import joins
+from torch_xlaplugin._executor.tiering import joins
 from torch_xlaplugin.debug import metrics
 
 

@@ -13,7 +13,8 @@ from torch import nn
 import torch_xlaplugin as xla
 import torch_xlaplugin.core.xla_model as xm
 from torch_xlaplugin._base import statistics
-from torch_xlaplugin._executor import compiler, policy, programs
+from torch_xlaplugin._executor.executor import executor
+from torch_xlaplugin._executor.tiering import policy
 from torch_xlaplugin.debug import explain, metrics
 
 pytestmark = pytest.mark.cpu
@@ -23,8 +24,7 @@ _widths = itertools.count(101)
 
 
 @pytest.fixture(autouse=True)
-def _as_in_a_new_process(monkeypatch):
-    monkeypatch.setattr(policy, "_history", policy._History())
+def _auto():
     with running("auto"):
         yield
         xm.wait_device_ops()
@@ -74,12 +74,12 @@ class Trainer:
 
 
 def wait_for_background():
-    for compiled in compiler.running.copy():
+    for compiled in executor.compiler.running.copy():
         compiled.exception()
 
 
 def test_shapes_that_never_repeat_reach_neither_jax_nor_the_compiler(monkeypatch):
-    monkeypatch.setattr(xla._lowering.planner, "plan", None)
+    monkeypatch.setattr(xla._lowering.frontend.planner, "plan", None)
     trainer = Trainer()
     for rows in range(1, 30):
         trainer.step_and_read(rows)
@@ -88,14 +88,16 @@ def test_shapes_that_never_repeat_reach_neither_jax_nor_the_compiler(monkeypatch
 
 
 def test_a_step_that_repeats_goes_on_while_it_compiles_and_is_then_taken_over(monkeypatch):
-    may_end, build = threading.Event(), compiler.builder
-    monkeypatch.setattr(compiler, "builder", lambda *args: may_end.wait(60) and build(*args))
+    may_end, build = threading.Event(), executor.compiler.builder
+    monkeypatch.setattr(
+        executor.compiler, "builder", lambda *args: may_end.wait(60) and build(*args)
+    )
     monkeypatch.setattr(policy, "cost_ns", lambda operators: 1)
     monkeypatch.setattr(policy, "_OVERLAP", 1e12)
     trainer = Trainer()
     for _ in range(12):
         trainer.step_and_read()
-    assert compiler.running and programs_run() == 0
+    assert executor.compiler.running and programs_run() == 0
     may_end.set()
     metrics.clear_all()
     for _ in range(3):
@@ -132,7 +134,7 @@ def test_a_wait_after_marked_steps_ends_the_warm_up(wait):
         for _ in range(3):
             _held = trainer.step(rows)
             xla.sync()
-        assert rows > 4 or (compiles() == 0 and not compiler.running)
+        assert rows > 4 or (compiles() == 0 and not executor.compiler.running)
         wait()
         statistics.clear_counters()
         for _ in range(3):
@@ -153,11 +155,11 @@ def test_marked_steps_of_ever_new_shapes_compile_only_the_first_few():
     for _ in range(12):
         _held = torch.ones(next(_widths)).to(XLA) * 2
         xla.sync(wait=True)
-    assert compiles() == policy.HEAD_STARTS
+    assert compiles() == policy.EARLY_COMPILES
 
 
 def test_a_failed_compile_leaves_the_step_interpreted_with_one_warning(cheap, monkeypatch):
-    monkeypatch.setattr(compiler, "builder", lambda *_: 1 / 0)
+    monkeypatch.setattr(executor.compiler, "builder", lambda *_: 1 / 0)
     trainer = Trainer()
     with pytest.warns(UserWarning, match="stays interpreted.*division by zero") as warnings:
         for _ in range(14):
@@ -186,11 +188,13 @@ def _ways_and_weights(steps=24):
 def test_the_step_that_switches_depends_on_neither_the_compiles_speed_nor_the_cache(monkeypatch):
     monkeypatch.setattr(policy, "cost_ns", lambda operators: 2e6)
     monkeypatch.setattr(policy, "_OVERLAP", 0.5)
-    runs, build = [], compiler.builder
+    runs, build = [], executor.compiler.builder
     for delay in 0, 0, 0.3:
-        monkeypatch.setattr(compiler, "builder", lambda *a, s=delay: time.sleep(s) or build(*a))
-        programs._programs.clear()
-        policy._start_afresh()
+        monkeypatch.setattr(
+            executor.compiler, "builder", lambda *a, s=delay: time.sleep(s) or build(*a)
+        )
+        executor.programs.entries.clear()
+        executor.policy._restart(is_repeatable=False)
         runs.append(_ways_and_weights())
     assert runs[0] == runs[1] == runs[2]
     assert {*runs[0][0]} == {False, True} and count("PersistentCacheHit")
@@ -214,7 +218,9 @@ def test_deterministic_algorithms_stay_interpreted(cheap):
 
 
 def test_an_interrupt_while_a_call_is_planned_is_raised(cheap, monkeypatch):
-    monkeypatch.setattr(xla._lowering.planner, "plan", mock.Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(
+        xla._lowering.frontend.planner, "plan", mock.Mock(side_effect=KeyboardInterrupt)
+    )
     trainer = Trainer()
     with pytest.raises(KeyboardInterrupt):
         for _ in range(8):
@@ -239,14 +245,14 @@ def test_explain_names_the_line_that_keeps_a_step_from_being_compiled():
 def test_exit_does_not_wait_for_a_compile_and_debug_output_says_why_steps_are_interpreted():
     program = """
         import time, torch, torch_xlaplugin as xla
-        from torch_xlaplugin._executor import compiler
+        from torch_xlaplugin._executor.executor import executor
 
-        compiler.builder = lambda *_: time.sleep(600)
+        executor.compiler.builder = lambda *_: time.sleep(600)
         x = torch.zeros(3).to("xla")
         for _ in range(8):
             x += 1
             xla.sync()
-        print(xla.runtime.execution(), x.tolist(), len(compiler.running))
+        print(xla.runtime.execution(), x.tolist(), len(executor.compiler.running))
     """
     run = run_python(program, XLA_EXECUTION="", PT_XLA_DEBUG="1")
     assert run.stdout == "auto [8.0, 8.0, 8.0] 1\n"
@@ -258,7 +264,7 @@ def test_exit_does_not_wait_for_a_compile_and_debug_output_says_why_steps_are_in
 def test_exit_is_clean_while_a_compile_is_inside_python(work):
     program = f"""
         import threading, time, jax, torch, torch_xlaplugin as xla
-        from torch_xlaplugin._executor import compiler
+        from torch_xlaplugin._executor.executor import executor
 
         def many_terms():
             return lambda x: sum(x * n for n in range(99))
@@ -278,7 +284,7 @@ def test_exit_is_clean_while_a_compile_is_inside_python(work):
                 {work}
                 has_begun.set()
 
-        has_begun, has_lingered, compiler.builder = threading.Event(), [], work_for_ever
+        has_begun, has_lingered, executor.compiler.builder = threading.Event(), [], work_for_ever
         x = torch.zeros(3).to("xla")
         for _ in range(8):
             x += 1
@@ -288,20 +294,20 @@ def test_exit_is_clean_while_a_compile_is_inside_python(work):
     assert "Traceback" not in run_python(program, XLA_EXECUTION="").stderr
 
 
-def test_the_way_is_read_as_people_type_it(monkeypatch):
+def test_the_mode_is_read_as_people_type_it(monkeypatch):
     xla.runtime.set_execution(" Interpret")
     assert xla.runtime.execution() == "interpret"
-    with pytest.raises(ValueError, match="'lazy' is not a way to run: use auto, compile or"):
+    with pytest.raises(ValueError, match="'lazy' is no execution mode: use auto, compile or"):
         xla.runtime.set_execution("lazy")
-    monkeypatch.setattr(xla._executor.execution, "_asked", None)
+    monkeypatch.setattr(executor.mode, "requested", None)
     monkeypatch.setenv("XLA_EXECUTION", "fast")
-    with pytest.raises(ValueError, match="XLA_EXECUTION='fast' is not a way"):
+    with pytest.raises(ValueError, match="XLA_EXECUTION='fast' is no execution mode"):
         xla.runtime.execution()
     monkeypatch.undo()
 
 
 @pytest.mark.parametrize("send", [lambda y: y.to(XLA), unbounded], ids=["at the call", "late"])
-def test_a_head_start_compiles_the_very_step_that_has_an_index_check(send, monkeypatch):
+def test_an_early_compile_compiles_the_very_step_that_has_an_index_check(send, monkeypatch):
     monkeypatch.setattr(policy, "_OVERLAP", 0)
     width = next(_widths)
     layers = [nn.Linear(width, width) for _ in range(6)]

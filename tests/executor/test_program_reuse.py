@@ -7,7 +7,8 @@ from support import XLA, assert_close, samples
 
 import torch_xlaplugin as xla
 from torch_xlaplugin import runtime
-from torch_xlaplugin._executor import programs
+from torch_xlaplugin._executor.compile import programs
+from torch_xlaplugin._executor.executor import executor
 from torch_xlaplugin.debug import metrics
 
 CHANGING = {
@@ -53,11 +54,11 @@ def test_old_programs_go_before_the_memory_maps_run_out(monkeypatch):
     limit = (programs._count_maps() + 150) * 4 // 3
     monkeypatch.setattr(programs, "max_maps", lambda: limit)
     for size in range(1, 25):
-        monkeypatch.setattr(programs, "_spare_maps", 0)
+        monkeypatch.setattr(executor.programs, "_spare_maps", 0)
         x = torch.randn(size, 37)
         assert_close(x.to(XLA).softmax(1).cumsum(1), x.softmax(1).cumsum(1))
     if runtime.device_type() == "CPU":
-        assert len(programs._programs) < 24
+        assert len(executor.programs.entries) < 24
     assert programs._count_maps() < limit
 
 

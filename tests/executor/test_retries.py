@@ -7,16 +7,11 @@ import pytest
 import torch
 from support import XLA, assert_close, calls, run_python, whole_numbers
 
-from torch_xlaplugin._executor import programs, retries
+from torch_xlaplugin._executor.executor import executor
 from torch_xlaplugin._lowering import selection
-from torch_xlaplugin._lowering.ops.products import product
+from torch_xlaplugin._lowering.ops.matmul import plain_matmul
 from torch_xlaplugin._runtime import client
 from torch_xlaplugin.debug import metrics
-
-
-@pytest.fixture(autouse=True)
-def _not_yet_warned(monkeypatch):
-    monkeypatch.setattr(retries, "_warned", False)
 
 
 def multiply(size=5):
@@ -34,11 +29,11 @@ def cannot_lower(a, b, **_):
 
 @pytest.fixture
 def broken(monkeypatch):
-    """Gives every product a platform lowering that fails."""
-    monkeypatch.setattr(product, "replacements", [])
+    """Gives every matmul a platform lowering that fails."""
+    monkeypatch.setattr(plain_matmul, "replacements", [])
     platform = client.platform().backend
     monkeypatch.setitem(selection.NAMES, platform, set(selection.NAMES.get(platform, ())))
-    return selection.replaces(product, platform, "broken")
+    return selection.replaces(plain_matmul, platform, "broken")
 
 
 @pytest.mark.parametrize(
@@ -76,8 +71,7 @@ def has_no_triton(options):
 def test_options_are_given_up_first_and_the_cache_remembers(monkeypatch):
     tried = failing_unless(monkeypatch, has_no_triton, RuntimeError("No tile sizes"))
     for _ in range(2):
-        monkeypatch.setattr(retries, "_warned", False)
-        programs._programs.clear()
+        executor.renew()
         with pytest.warns(UserWarning, match="--xla_gpu_enable_triton_gemm=false.*No tile sizes"):
             multiply()
     assert len(tried) == 2
@@ -87,7 +81,7 @@ def test_options_are_given_up_first_and_the_cache_remembers(monkeypatch):
 def test_a_retry_for_lack_of_memory_is_not_kept(monkeypatch):
     tried = failing_unless(monkeypatch, has_no_triton, RuntimeError("RESOURCE_EXHAUSTED"))
     for _ in range(2):
-        programs._programs.clear()
+        executor.programs.entries.clear()
         multiply()
     assert len(tried) == 4
 
@@ -105,11 +99,11 @@ def test_if_nothing_helps_the_first_failure_is_raised_and_state_stays(monkeypatc
 @pytest.mark.parametrize("names", ["large_matmul", " Small-Matmul, large_matmul ", "all"])
 def test_a_lowering_is_turned_off_by_name_also_in_the_cache(monkeypatch, names):
     multiply(512)
-    assert calls("skipping_product") == 1
-    programs._programs.clear()
+    assert calls("skipping_matmul") == 1
+    executor.programs.entries.clear()
     monkeypatch.setenv("XLA_DISABLE_LOWERINGS", names)
     multiply(512)
-    assert (calls("skipping_product"), metrics.counter_value("UncachedCompile")) == (0, 2)
+    assert (calls("skipping_matmul"), metrics.counter_value("UncachedCompile")) == (0, 2)
 
 
 def test_an_unknown_name_is_an_error_at_the_start():

@@ -11,7 +11,7 @@ from torch import nn
 
 import torch_xlaplugin as xla
 import torch_xlaplugin.core.xla_model as xm
-from torch_xlaplugin._executor import compiler
+from torch_xlaplugin._executor.compile import compiler
 from torch_xlaplugin.amp import syncfree
 
 GOOD = [([1, 2, 3], [0, 1, 2]), ([4, 5, 1], [2, 2, 0]), ([7, 0, 2], [1, 0, 1])]
@@ -86,7 +86,7 @@ def _rebinding(model, loss):
 
 
 @pytest.mark.parametrize("learn", [_zeroing_last, _rebinding])
-def test_a_batch_of_nan_gives_gradients_of_zero(way, learn):
+def test_a_batch_of_nan_gives_gradients_of_zero(execution, learn):
     batches = torch.rand(4, 5, 3)
     batches[2, 0, 0] = torch.nan
 

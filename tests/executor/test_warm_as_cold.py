@@ -15,7 +15,7 @@ from torch import nn, optim
 
 import torch_xlaplugin as xla
 from torch_xlaplugin._base import statistics
-from torch_xlaplugin._executor import policy
+from torch_xlaplugin._executor.tiering import policy
 
 pytestmark = pytest.mark.cpu
 
@@ -72,7 +72,6 @@ def train(model, device, make_optimizer, batches, seed):
     "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(4, 80))]
 )
 def test_training_with_tied_weights_and_bad_batches(seed, monkeypatch):
-    monkeypatch.setattr(policy, "_history", policy._History())
     monkeypatch.setattr(policy, "cost_ns", lambda operators: 5e5)
     torch.manual_seed(seed)
     rng = random.Random(seed)

@@ -14,7 +14,7 @@ from torch._higher_order_ops import while_loop
 
 import torch_xlaplugin
 from torch_xlaplugin import stablehlo
-from torch_xlaplugin._lowering.specs import JAX_DTYPES
+from torch_xlaplugin._lowering.ir.specs import JAX_DTYPES
 from torch_xlaplugin.stablehlo import StableHLOExportOptions, StableHLOGraphModule
 
 Pair = collections.namedtuple("Pair", "first second")

@@ -66,7 +66,7 @@ def test_cpp_includes(clone, file, header, complaint):
         ("_executor/flight.py", "x = client.platform().is_host", False),
         ("_runtime/platforms/base.py", "x = name == 'CUDA'", False),
         ("_executor/flight.py", "x = client.platform().name == 'CUDA'", True),
-        ("_lowering/ops/products.py", "x = device.platform in ('gpu', 'tpu')", True),
+        ("_lowering/ops/matmul.py", "x = device.platform in ('gpu', 'tpu')", True),
         ("_torch/dlpack.py", "x = client.platform() is platforms.TPU", True),
         ("_torch/dlpack.py", "x = name.startswith('tpu')", True),
         ("runtime.py", "x = {'CPU': 1, 'TPU': 2}[name]", True),

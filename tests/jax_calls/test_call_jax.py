@@ -13,9 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_xlaplugin
 from torch_xlaplugin import call_jax
-from torch_xlaplugin._executor import programs
+from torch_xlaplugin._executor.executor import executor
 from torch_xlaplugin._jax_calls import traced
-from torch_xlaplugin._lowering import kernels
+from torch_xlaplugin._lowering.higher_order import jax_kernels
 from torch_xlaplugin.core import xla_builder
 from torch_xlaplugin.debug import metrics
 
@@ -223,8 +223,8 @@ def test_the_disk_cache_knows_a_kernel_by_what_it_computes(monkeypatch):
     def cosine():
         # What a new process would lack.
         monkeypatch.setattr(traced, "_kernels", {})
-        monkeypatch.setattr(kernels, "_kernels", {})
-        monkeypatch.setattr(programs, "_programs", collections.OrderedDict())
+        monkeypatch.setattr(jax_kernels, "_kernels", {})
+        executor.programs.entries.clear()
         return call_jax(lambda a: jnp.cos(a), (torch.zeros(11).to(XLA),)).tolist()
 
     assert cosine() == cosine() == [1] * 11

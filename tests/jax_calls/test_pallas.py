@@ -11,7 +11,7 @@ import torch_xlaplugin
 from torch_xlaplugin import call_jax, runtime
 from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._jax_calls import traced
-from torch_xlaplugin._lowering.graph import Graph
+from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
 
 
 def product(x, y, interpret=True, scale=1.0):
@@ -80,8 +80,8 @@ def test_a_step_with_a_compiled_kernel_lowers_for_the_accelerators(platform, kin
     x = torch.ones(rows, 128).to(XLA) + 1
     device = jax.sharding.AbstractDevice(kind, 1, platform)
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
-        launch = _C.captured([call_jax(either, (x,))])
-        graph = Graph(launch)
+        launch = _C.graph_of([call_jax(either, (x,))])
+        graph = RecordedGraph(launch)
         with jax.enable_x64(True):
             step = jax.jit(lambda *inputs: graph.emit(inputs, graph.constants(launch.scalars)))
             lowered = step.trace(*graph.inputs).lower(lowering_platforms=(platform,))

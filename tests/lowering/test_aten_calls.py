@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import XLA, assert_like_eager, every_way, samples
+from support import XLA, assert_like_eager, every_mode, samples
 
 from torch_xlaplugin.debug import metrics
 
@@ -62,7 +62,7 @@ def test_it_costs_no_cut_and_its_error_loses_nothing(mix):
     assert (state.tolist(), count.item()) == ([1, 1], 0)
 
 
-@every_way
+@every_mode
 def test_an_operator_of_aten():
     def program(x, weight, affine):
         packed = torch._convert_weight_to_int4pack_for_cpu(weight, 1)

@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import XLA, every_way, samples
+from support import XLA, every_mode, samples
 
 import torch_xlaplugin as xla
 
-pytestmark = every_way
+pytestmark = every_mode
 
 MISTAKES = {
     "broadcast": lambda x: x + x.t(),

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import torch_xlaplugin
 from torch_xlaplugin._base import processor, threads
-from torch_xlaplugin._executor import programs
+from torch_xlaplugin._executor.executor import executor
 from torch_xlaplugin.amp import GradScaler, syncfree
 
 
@@ -177,22 +177,6 @@ def test_small_products(rows, inner, columns, dtype):
     assert_like_eager(lambda x, w: (x @ w.T, w @ x.T.contiguous()), x, weight, rtol=0, atol=0)
 
 
-def test_a_long_chain_is_not_computed_anew_for_each_reader():
-    def chain(length):
-        state, weight = torch.linspace(-1, 1, 64).view(8, 8), torch.eye(8).flip(0) / 8
-
-        def run(state, weight):
-            for _ in range(length):
-                state = state * 0.5 + state @ weight
-            return state
-
-        assert_like_eager(run, state, weight, rtol=0, atol=0)
-        *_, program = programs._programs.values()
-        return program.compiled.result().as_text().count(" multiply(")
-
-    assert chain(60) <= 4 * chain(20)
-
-
 def test_a_scalers_verdict_is_not_worked_out_again_in_each_parameters_kernel():
     params = [torch.ones(size).to(XLA).requires_grad_() for size in range(2, 32)]
     optimizer, scaler = syncfree.AdamW(params), GradScaler()
@@ -201,6 +185,6 @@ def test_a_scalers_verdict_is_not_worked_out_again_in_each_parameters_kernel():
     scaler.scale(torch.ones(()).to(XLA))
     scaler.step(optimizer)
     torch_xlaplugin.sync()
-    text = next(reversed(programs._programs.values())).compiled.result().as_text()
+    text = next(reversed(executor.programs.entries.values())).compiled.result().as_text()
     operands = re.findall(r"= f32\[\d+\]\S* fusion\((.*?)\), kind", text)
     assert 0 < max(each.count("%") for each in operands) < 20

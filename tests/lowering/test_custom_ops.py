@@ -1,11 +1,11 @@
 import pytest
 import torch
-from support import XLA, assert_close, every_way
+from support import XLA, assert_close, every_mode
 
 from torch_xlaplugin import library
 from torch_xlaplugin.debug import metrics
 
-pytestmark = every_way
+pytestmark = every_mode
 
 WAYS_ROUND = "scaled_dot_product_attention.*Pallas.*register_lowering"
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
-from support import XLA, assert_close, assert_like_eager, every_way
+from support import XLA, assert_close, assert_like_eager, every_mode
 
-pytestmark = every_way
+pytestmark = every_mode
 
 NAMES = (
     "bool uint8 int8 int16 int32 int64 uint16 uint32 uint64 float16 bfloat16 float32 float64 "

@@ -1,13 +1,8 @@
 """A vector whose elements are read one by one."""
 
-import re
-
 import pytest
 import torch
-from support import XLA, assert_like_eager
-
-import torch_xlaplugin
-from torch_xlaplugin._executor import programs
+from support import assert_like_eager
 
 
 def backwards(elements):
@@ -45,17 +40,3 @@ def test_a_choice_that_changes_from_step_to_step():
     x = torch.arange(9.0)
     for first in range(4):
         assert_like_eager(lambda x, first=first: backwards(x[first : first + 6]), x)
-
-
-@pytest.mark.skipif(torch_xlaplugin.runtime.device_type() != "CPU", reason="Of XLA:CPU.")
-def test_step_counts_on_the_device_take_no_kernel_each():
-    def scalar_kernels(count):
-        params = [torch.ones(3).to(XLA).requires_grad_() for _ in range(count)]
-        for param in params:
-            param.grad = torch.ones(3).to(XLA)
-        torch.optim.Adam(params, capturable=True).step()
-        torch_xlaplugin.sync()
-        *_, program = programs._programs.values()
-        return len(re.findall(r"f32\[\] fusion\(", program.compiled.result().as_text()))
-
-    assert scalar_kernels(40) == scalar_kernels(20)

@@ -54,7 +54,7 @@ def test_attention_with_huge_scores_picks_one_value(shape):
     assert_like_eager(F.scaled_dot_product_attention, q * 2e5, k * 5e4, v, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.usefixtures("way")
+@pytest.mark.usefixtures("execution")
 @pytest.mark.parametrize("big", [2**63, 2**64 - 1])
 def test_python_integers_past_int64(big):
     def compute(x, n):

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import XLA, assert_close, assert_like_eager, every_way, samples, to, twins
+from support import XLA, assert_close, assert_like_eager, every_mode, samples, to, twins
 from torch import nn
 
 import torch_xlaplugin
@@ -64,7 +64,7 @@ def test_float8_products(scales):
     assert metrics.executed_fallback_ops() == []
 
 
-@every_way
+@every_mode
 @pytest.mark.parametrize("inner", [2, 8])
 def test_int4_weights_are_packed_as_on_cuda(inner):
     numbers, x, affine = torch.randint(16, (16, 256)), torch.randn(3, 256), torch.rand(4, 16, 2)

@@ -10,19 +10,19 @@ from support import XLA, assert_close, assert_like_eager, twins, unbounded
 from torch import nn
 
 import torch_xlaplugin
-from torch_xlaplugin._lowering import loops
+from torch_xlaplugin._lowering.passes import loops
 
 
 @pytest.fixture
 def turns():
     """How many each loop has that the test has emitted."""
-    found, emit = [], loops.emit
+    found, emit = [], loops._loop_node
 
     def noting(loop, *rest):
         found.append(len(loop.turns))
         return emit(loop, *rest)
 
-    with mock.patch.object(loops, "emit", noting):
+    with mock.patch.object(loops, "_loop_node", noting):
         yield found
 
 

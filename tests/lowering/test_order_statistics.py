@@ -48,7 +48,7 @@ def test_a_sorter_out_of_range_raises():
         torch.searchsorted(edges, edges, sorter=unbounded([0, 1, 3])).cpu()
 
 
-@pytest.mark.usefixtures("way")
+@pytest.mark.usefixtures("execution")
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.int64])
 def test_histc_counts_integers_as_cuda_does(dtype):
     ids = torch.tensor([0, 3, 3, 1, 4, 3], dtype=dtype).to("xla")

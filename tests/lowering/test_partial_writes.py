@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from support import XLA, assert_close, unbounded
 
 import torch_xlaplugin as xla
-from torch_xlaplugin._executor import programs
+from torch_xlaplugin._executor.executor import executor
 
 # Each takes a (2, 64, 48) cache, two places, and (2, 2, 48) rows.
 WRITES = {
@@ -97,5 +97,5 @@ def test_the_cache_is_not_copied(name):
     WRITES[name](cache, at.double().long(), rows)
     _scores = rows @ cache.mT
     xla.sync(wait=True)
-    executable = next(reversed(programs._programs.values())).compiled.result()
+    executable = next(reversed(executor.programs.entries.values())).compiled.result()
     assert executable.memory_analysis().temp_size_in_bytes < cache.nbytes // 2

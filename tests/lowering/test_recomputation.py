@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torch_xlaplugin as xla
-from torch_xlaplugin._executor import programs
+from torch_xlaplugin._executor.executor import executor
 from torch_xlaplugin.utils.checkpoint import checkpoint as our_checkpoint
 
 
@@ -24,7 +24,7 @@ def gradients_and_temporaries(through):
     y.square().mean().backward()
     del y
     xla.sync(wait=True)
-    *_, program = programs._programs.values()
+    *_, program = executor.programs.entries.values()
     gradients = [x.grad, *(block[0].weight.grad for block in blocks)]
     return gradients, program.compiled.result().memory_analysis().temp_size_in_bytes
 
@@ -59,7 +59,7 @@ def test_checkpointing_saves_memory_under_torch_compile():
 
         loss(torch.randn(512, 16).to(XLA)).backward()
         xla.sync(wait=True)
-        return next(reversed(programs._programs.values())).needs.temporaries
+        return next(reversed(executor.programs.entries.values())).needs.temporaries
 
     saving = temporaries(lambda block, x: checkpoint(block, x, use_reentrant=False))
     assert saving < temporaries(lambda block, x: block(x)) / 2

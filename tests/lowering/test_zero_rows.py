@@ -31,7 +31,7 @@ def linear_operands(kept, inputs=133, outputs=203):
 @pytest.mark.parametrize("sizes", [(133, 203), (640, 64)])
 def test_products(kept, sizes):
     assert_like_eager(gradients, *linear_operands(KEPT[kept], *sizes), rtol=0, atol=0)
-    assert calls("skipping_product")
+    assert calls("skipping_matmul")
 
 
 @pytest.mark.parametrize("value", [2.0, torch.nan])

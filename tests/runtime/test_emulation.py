@@ -43,7 +43,8 @@ def test_it_acts_as_the_platform_and_says_that_it_is_emulated(platform):
         import os, numpy, pytest, torch, torch_xlaplugin as xla
         import torch.nn.functional as F
         from torch_xlaplugin._debug import environment
-        from torch_xlaplugin._executor import executor, programs
+        from torch_xlaplugin._executor.executor import executor
+        from torch_xlaplugin._executor.compile import programs
         from torch_xlaplugin._runtime import transfers
         from torch_xlaplugin.amp import autocast
         from torch_xlaplugin.debug import metrics
@@ -62,7 +63,7 @@ def test_it_acts_as_the_platform_and_says_that_it_is_emulated(platform):
             product = square @ square
         assert product.dtype == {"CUDA": torch.float16, "TPU": torch.bfloat16}[name]
         xla.sync(wait=True)
-        texts = (p.lower().as_text() for p in programs._programs.values())
+        texts = (p.lower().as_text() for p in executor.programs.entries.values())
         assert all("xlaplugin" not in text.replace("xlaplugin_denormals", "") for text in texts)
 
         sent = torch.ones(1024).numpy()

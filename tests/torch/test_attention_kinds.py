@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import XLA, assert_close, assert_like_eager, every_way, to
+from support import XLA, assert_close, assert_like_eager, every_mode, to
 from torch import func, nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -36,7 +36,7 @@ def test_flex_attention_with_a_score_function_and_a_block_mask(compiled):
     assert metrics.executed_fallback_ops() == []
 
 
-@every_way
+@every_mode
 @pytest.mark.parametrize("causal", [False, True])
 def test_attention_over_a_jagged_batch(causal):
     lengths = [3, 7, 1]
@@ -68,7 +68,7 @@ def test_reductions_over_a_jagged_dimension():
     assert_like_eager(program, torch.randn(6, 3), torch.tensor([0, 4, 4, 6]))
 
 
-@every_way
+@every_mode
 def test_transforms_of_attention():
     def attend(x):
         return F.scaled_dot_product_attention(x, x.cos(), x.sin(), is_causal=True)
@@ -84,7 +84,7 @@ def test_transforms_of_attention():
     assert_like_eager(program, torch.randn(3, 1, 2, 5, 4, dtype=torch.float64))
 
 
-@every_way
+@every_mode
 @pytest.mark.parametrize("kind", [nn.GRUCell, nn.LSTMCell, nn.GRU])
 def test_forward_mode_through_recurrent_layers(kind):
     layer = kind(3, 4).double()

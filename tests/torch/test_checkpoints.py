@@ -5,11 +5,11 @@ import pickle
 import pytest
 import safetensors.torch
 import torch
-from support import XLA, assert_close, every_way, samples
+from support import XLA, assert_close, every_mode, samples
 
 import torch_xlaplugin as xla
 
-pytestmark = every_way
+pytestmark = every_mode
 
 
 def reloaded(data, options=None, **load):

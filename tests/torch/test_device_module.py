@@ -1,10 +1,10 @@
 import pytest
 import torch
-from support import XLA, every_way, samples
+from support import XLA, every_mode, samples
 
 from torch_xlaplugin.debug import metrics
 
-pytestmark = every_way
+pytestmark = every_mode
 
 
 def test_a_tensor_knows_its_device():

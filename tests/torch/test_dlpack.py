@@ -2,13 +2,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from support import XLA, assert_close, every_way
+from support import XLA, assert_close, every_mode
 
 import torch_xlaplugin as xla
 from torch_xlaplugin._torch.dlpack import _device_copy
 from torch_xlaplugin.utils import dlpack
 
-pytestmark = every_way
+pytestmark = every_mode
 
 
 def test_other_libraries_take_a_pending_view():

@@ -16,7 +16,7 @@ import torch_xlaplugin as xla
 from torch_xlaplugin.amp import GradScaler, syncfree
 from torch_xlaplugin.debug import metrics
 
-pytestmark = pytest.mark.usefixtures("way")
+pytestmark = pytest.mark.usefixtures("execution")
 
 
 def captured(work):
@@ -123,7 +123,7 @@ def test_training_follows_eager_and_a_schedule(kind, options):
     assert_close(model.state_dict(), host.state_dict(), check_device=False)
 
 
-def test_a_replay_is_compiled_and_calls_no_module_or_optimizer(way):
+def test_a_replay_is_compiled_and_calls_no_module_or_optimizer(execution):
     model, batch = nn.Linear(4, 3).to("xla"), on_device(batches(1)[0])
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     graph, _ = captured(lambda: learn(model, optimizer, *batch))
@@ -135,7 +135,7 @@ def test_a_replay_is_compiled_and_calls_no_module_or_optimizer(way):
     graph.replay()
     sys.setprofile(None)
     assert not [name for name in files if re.search("/torch/(nn|optim|autograd)/", name)]
-    assert metrics.counter_value("InterpretedRun") == (1 if way == "interpret" else None)
+    assert metrics.counter_value("InterpretedRun") == (1 if execution == "interpret" else None)
 
 
 def test_random_numbers_advance_as_if_the_calls_were_made_again():

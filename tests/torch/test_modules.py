@@ -2,12 +2,12 @@ import copy
 
 import pytest
 import torch
-from support import XLA, assert_close, every_way, twins
+from support import XLA, assert_close, every_mode, twins
 from torch import nn
 
 from torch_xlaplugin.debug import metrics
 
-pytestmark = every_way
+pytestmark = every_mode
 
 
 def test_moving_a_module_keeps_its_parameters_and_their_ties():

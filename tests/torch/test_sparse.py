@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from support import XLA, assert_close, assert_like_eager, every_way, samples, twins
+from support import XLA, assert_close, assert_like_eager, every_mode, samples, twins
 from torch import nn, optim
 
 import torch_xlaplugin
@@ -50,7 +50,7 @@ def test_training_keeps_one_shape_whichever_rows_repeat(table, make):
     assert (compiles[-1], metrics.executed_fallback_ops()) == (compiles[2], [])
 
 
-@every_way
+@every_mode
 def test_uneven_bags_with_weights():
     def program(table, index, offsets, gains):
         options = {"mode": "sum", "sparse": True, "include_last_offset": True}
@@ -62,7 +62,7 @@ def test_uneven_bags_with_weights():
     assert_like_eager(program, torch.randn(6, 2), *bags, torch.rand(5))
 
 
-@every_way
+@every_mode
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
 def test_sparse_times_dense_with_gradients(layout):
     def program(a, x):
@@ -79,7 +79,7 @@ def test_sparse_times_dense_with_gradients(layout):
     assert_like_eager(program, matrix().coalesce().to_sparse(layout=layout), torch.randn(4, 2))
 
 
-@every_way
+@every_mode
 def test_arithmetic_and_conversions():
     def program(a, dense):
         results = [

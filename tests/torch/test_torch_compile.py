@@ -228,7 +228,7 @@ def test_checkpointed_dropout_has_one_mask_for_both_passes(backend):
     assert not torch.equal(*results)
 
 
-@pytest.mark.usefixtures("way")
+@pytest.mark.usefixtures("execution")
 def test_an_operator_with_no_meta_kernel_can_be_traced():
     host, cell = twins(nn.GRUCell(4, 6))
     x = torch.randn(3, 4)

@@ -77,29 +77,27 @@ class _Open(threading.local):
 
 Listener = Callable[[Event], None]
 
-listeners: tuple[Listener, ...] = ()
+listeners: list[Listener] = []
 _lock = threading.Lock()
 _open = _Open()
 
 
 def subscribe(listener: Listener) -> None:
-    global listeners
     with _lock:
         _collect_fallbacks()
-        listeners += (listener,)
+        listeners.append(listener)
         _C.set_watched(True)
 
 
 def unsubscribe(listener: Listener) -> None:
-    global listeners
     with _lock:
         _collect_fallbacks()
-        listeners = tuple(other for other in listeners if other != listener)
+        listeners[:] = [other for other in listeners if other != listener]
         _C.set_watched(bool(listeners))
 
 
 def publish(event: Event) -> None:
-    for listener in listeners:
+    for listener in listeners.copy():
         listener(event)
 
 

@@ -20,8 +20,3 @@ def has_bfloat16() -> bool:
     has_instructions = not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(features())
     library = torch.ops.mkldnn
     return has_instructions and library._is_mkldnn_bf16_supported()
-
-
-def stops_at_avx2() -> bool:
-    """Whether ATen's vectors are just as wide as those of our own kernels."""
-    return "avx2" in features() and "avx512f" not in features()

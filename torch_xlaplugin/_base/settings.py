@@ -1,6 +1,7 @@
 """Environment variables, read as people type them."""
 
 import os
+import re
 
 _TRUE = ("1", "true", "y", "yes", "on")
 _FALSE = ("", "0", "false", "n", "no", "off")
@@ -27,3 +28,14 @@ def number(name: str, least: int) -> int | None:
     if not value.isdecimal() or int(value) < least:
         raise ValueError(f"{name}={value!r} is not a whole number of at least {least}.")
     return int(value)
+
+
+def names(name: str, kind: str, known: frozenset[str], retired: str = "") -> frozenset[str]:
+    """A list of some of `known`, or "all". The words of `retired` are accepted and dropped."""
+    given = frozenset(re.findall(r"[^\s,;]+", text(name).lower().replace("-", "_")))
+    if unknown := given - known - {"all", *retired.split()}:
+        raise ValueError(
+            f"{name} names {min(unknown)!r}, which is no {kind}. Use all, or some of "
+            f"{', '.join(sorted(known))}."
+        )
+    return known if "all" in given else given & known

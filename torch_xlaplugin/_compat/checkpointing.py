@@ -8,8 +8,7 @@ import torch
 import torch.utils.checkpoint
 from torch.utils._pytree import tree_leaves
 
-from torch_xlaplugin._lowering.arrays import require_xla
-from torch_xlaplugin._lowering.barrier import BARRIER
+from torch_xlaplugin._lowering.ir.arrays import require_xla
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
 
@@ -20,7 +19,7 @@ def optimization_barrier_(tensors: Sequence[torch.Tensor]) -> None:
     require_xla("optimization_barrier_", tensors)
     if not (aliases := [tensor.data for tensor in tensors]):  # Autograd sees no write to these.
         return
-    for tensor, value in zip(aliases, BARRIER(aliases), strict=True):
+    for tensor, value in zip(aliases, torch.ops.xlaplugin.barrier.default(aliases), strict=True):
         if 0 not in tensor.stride():  # An expanded tensor cannot be written to.
             tensor.copy_(value)
 
@@ -45,7 +44,7 @@ def checkpoint(
 ) -> Any:
     """torch's `checkpoint`, with a barrier between the inputs and their second use.
 
-    torch's own gets one only before its first large product: see `_lowering/recomputation.py`.
+    torch's own gets one only before its first large matmul: see `checkpoint_barriers.py`.
     """
     result = torch.utils.checkpoint.checkpoint(
         function, *args, use_reentrant=use_reentrant, **kwargs

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch_xlaplugin._base import events
-from torch_xlaplugin._executor import execution, executor, steps
-from torch_xlaplugin._lowering.graph import Graph
+from torch_xlaplugin._executor import steps
+from torch_xlaplugin._executor.executor import executor
+from torch_xlaplugin._lowering.ir.recorded import Graph
 
 
 @contextlib.contextmanager
@@ -37,7 +38,7 @@ def _graphs_run(watching: bool) -> Iterator[list[Graph]]:
         if watching:
             events.subscribe(note)
             stack.callback(events.unsubscribe, note)
-            stack.enter_context(execution.compiling())  # Only a program shows its graph.
+            stack.enter_context(executor.mode.compiling())  # Only a program shows its graph.
         yield graphs
 
 

@@ -8,16 +8,17 @@ import dis
 import functools
 import importlib
 import sys
+from collections.abc import Callable, Mapping
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from torch_xlaplugin._compat import accelerate
 from torch_xlaplugin._compat.missing import explanation
 
 _PACKAGE = "torch_xlaplugin"
-# Pickles from earlier releases name classes by these modules.
+# Pickles from release 7131317 name classes by these modules. Those from 13a02c9 name the modules
+# that define them now, so a move of one of those needs a row here.
 _MOVED = {
     "_rates": "_compat.progress",
     "amp.syncfree._adam": "_torch.optimizers.adam",
@@ -53,15 +54,23 @@ class _Public(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
         _explain_attributes(module)
+        # Pickles then name a class by its public module, and its definition is free to move.
+        for name, value in vars(module).items():
+            is_hidden = isinstance(value, type) and value.__module__.startswith(f"{_PACKAGE}._")
+            if is_hidden and name == value.__name__ and not name.startswith("_"):
+                value.__module__ = module.__name__
 
 
 class _Finder(MetaPathFinder, Loader):
     """It loads only the other names of a module."""
 
+    def __init__(self, hooks: Mapping[str, Callable[[], None]]) -> None:
+        self._hooks = hooks
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         package, _, rest = name.partition(".")
-        if package == "accelerate":
-            accelerate.install()
+        if hook := self._hooks.get(package):
+            hook()
         if not rest or sys.modules.get(package) is not sys.modules.get(_PACKAGE, self):
             return None
         real = f"{_PACKAGE}.{_MOVED.get(rest, rest)}"
@@ -82,7 +91,7 @@ class _Finder(MetaPathFinder, Loader):
         sys.modules[module.__name__] = importlib.import_module(module.__spec__.loader_state)
 
 
-def install() -> None:
-    """Comes before any public module is imported."""
+def install(hooks: Mapping[str, Callable[[], None]]) -> None:
+    """Comes before any public module is imported. A hook runs at each import from its package."""
     _explain_attributes(sys.modules[_PACKAGE])
-    sys.meta_path.insert(0, _Finder())
+    sys.meta_path.insert(0, _Finder(hooks))

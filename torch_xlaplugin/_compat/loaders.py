@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from torch_xlaplugin._compat import moving
-from torch_xlaplugin._executor import executor, steps
+from torch_xlaplugin._executor import steps
+from torch_xlaplugin._executor.executor import executor
 from torch_xlaplugin._torch import device_module
 
 _END = object()

@@ -11,8 +11,8 @@ from functorch.compile import default_partition
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from torch_xlaplugin._lowering import control_flow, scanning
-from torch_xlaplugin._lowering.scanning import Scan
+from torch_xlaplugin._lowering.higher_order import control_flow, scanning
+from torch_xlaplugin._lowering.higher_order.scanning import Scan
 
 _MAX_TRACES = 64
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch_xlaplugin._base.events import CALLS, RUNS, Kind
 from torch_xlaplugin._debug import costs
 from torch_xlaplugin._debug.timeline import Spans, steps_of
-from torch_xlaplugin._executor.programs import Event
+from torch_xlaplugin._executor.compile.programs import Event
 
 Row = dict[str, Any]
 _Key = TypeVar("_Key", bound=Hashable)

@@ -17,9 +17,9 @@ from torch_xlaplugin._base.console import escaped
 from torch_xlaplugin._debug import messages
 from torch_xlaplugin._debug.analysis import grouped
 from torch_xlaplugin._debug.planes import HOST, Plane, start_ps
-from torch_xlaplugin._executor import compiler
-from torch_xlaplugin._executor.programs import Event
-from torch_xlaplugin._lowering.printing import node_sites
+from torch_xlaplugin._executor.compile import compiler
+from torch_xlaplugin._executor.compile.programs import Event
+from torch_xlaplugin._lowering.ir.printing import node_sites
 
 _NODE = re.compile(r"/node(\d+)(?=/|$)")
 _MODULE = re.compile(r"step_[0-9a-f]{8}")

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 
-from torch_xlaplugin._executor.partitioning import Sharded
-from torch_xlaplugin._executor.programs import Program
+from torch_xlaplugin._executor.compile.programs import Program
+from torch_xlaplugin._executor.compile.targets import Sharded
 from torch_xlaplugin._lowering.selection import portable
 from torch_xlaplugin._runtime import client
 

@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 
 from torch_xlaplugin._base.console import escaped
 from torch_xlaplugin._base.versions import overwritten_libraries
-from torch_xlaplugin._executor import disk_cache
+from torch_xlaplugin._executor.executor import executor
 from torch_xlaplugin._runtime import client
 
 _SHOWN = re.compile(r"torch(-xla)?|jax(lib|-cuda.*)?|numpy|libtpu|xprof|nvidia-cuda-cupti.*")
@@ -93,7 +93,7 @@ def describe(version: str) -> tuple[list[str], list[str]]:
         facts["devices"] = ", ".join(f"{d.id}: {client.platform().kind_of(d)}" for d in devices)
     except (RuntimeError, ValueError) as error:
         problems.append(f"platform: {error}")
-    facts["compile cache"] = str(disk_cache.folder())
+    facts["compile cache"] = str(executor.compiler.disk_cache.folder())
     facts |= {name: os.environ[name] for name in sorted(os.environ) if name.startswith(_VARIABLES)}
     width = max(map(len, facts))
     return [escaped(f"{name:{width}}  {value}") for name, value in facts.items()], problems

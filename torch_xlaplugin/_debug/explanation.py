@@ -15,8 +15,8 @@ from torch_xlaplugin._base.events import Kind
 from torch_xlaplugin._debug import costs, findings, tables
 from torch_xlaplugin._debug.analysis import Recording, Row
 from torch_xlaplugin._debug.sampler import Sampler, Stall
-from torch_xlaplugin._executor import executor
-from torch_xlaplugin._executor.programs import Event
+from torch_xlaplugin._executor.compile.programs import Event
+from torch_xlaplugin._executor.executor import executor
 from torch_xlaplugin._runtime import client
 
 

@@ -8,7 +8,7 @@ from torch_xlaplugin._base.call_sites import Line
 from torch_xlaplugin._base.events import Kind
 from torch_xlaplugin._debug.analysis import Recording, grouped, operators_in, seconds
 from torch_xlaplugin._debug.sampler import Stall
-from torch_xlaplugin._executor.programs import Event
+from torch_xlaplugin._executor.compile.programs import Event
 
 # The first steps build the model, make the optimizer's state and learn which numbers change.
 _WARM_UP_STEPS = 3

@@ -6,8 +6,8 @@ import numpy as np
 
 from torch_xlaplugin._base.call_sites import Site
 from torch_xlaplugin._base.console import escaped
-from torch_xlaplugin._lowering.graph import Graph
-from torch_xlaplugin._lowering.printing import arguments_of, type_of, value_name
+from torch_xlaplugin._lowering.ir.printing import node_text, type_of, value_name
+from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
 
 
 def _where(site: Site) -> str:
@@ -15,17 +15,15 @@ def _where(site: Site) -> str:
     return escaped(f"{'backward of ' if site.backward else ''}{site.line}{scopes}")
 
 
-def as_text(graph: Graph, sites: Sequence[Site], constants: Sequence[np.generic]) -> str:
+def as_text(graph: RecordedGraph, sites: Sequence[Site], constants: Sequence[np.generic]) -> str:
     lines = [f"{value_name(~i)}: {type_of(spec)}" for i, spec in enumerate(graph.inputs)]
     for index, node in enumerate(graph.nodes):
-        results = ", ".join(f"{value_name(v)}: {type_of(graph.values[v])}" for v in node.results)
-        call = f"{node.call.name}({arguments_of(node, constants)})"
-        lines.append(f"{results or '()'} = {call}  // node{index}, {_where(sites[index])}")
+        lines.append(f"{node_text(node, constants)}  // node{index}, {_where(sites[index])}")
     lines.append(f"return {', '.join(map(value_name, graph.outputs))}")
     return "IR {\n" + "".join(f"  {line}\n" for line in lines) + "}"
 
 
-def as_dot(graph: Graph, sites: Sequence[Site]) -> str:
+def as_dot(graph: RecordedGraph, sites: Sequence[Site]) -> str:
     def label(*parts: str) -> str:
         quoted = (p.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for p in parts)
         return 'label="' + "\\n".join(quoted) + '"'

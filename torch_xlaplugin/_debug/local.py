@@ -5,14 +5,14 @@ import os
 import socket
 from pathlib import Path
 
-from torch_xlaplugin._debug import capture
+from torch_xlaplugin._debug import profiles
 
-_started: list[tuple[capture.Capture, Path, int]] = []
+_started: list[tuple[profiles.Capture, Path, int]] = []
 
 
 def start(logdir: str | os.PathLike[str]) -> None:
-    folder = capture.writable_folder(logdir)
-    _started.append((capture.Capture(), folder, os.getpid()))
+    folder = profiles.writable_folder(logdir)
+    _started.append((profiles.Capture(), folder, os.getpid()))
 
 
 def stop() -> Path:
@@ -21,7 +21,7 @@ def stop() -> Path:
     running, folder, _ = _started.pop()
     files = {f"{socket.gethostname()}.{name}": data for name, data in running.stop().items()}
     folder.mkdir(parents=True, exist_ok=True)
-    return capture.save(folder, files)
+    return profiles.save(folder, files)
 
 
 @atexit.register

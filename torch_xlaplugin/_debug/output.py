@@ -12,7 +12,7 @@ from torch_xlaplugin._base import events, settings
 from torch_xlaplugin._base.console import complain, escaped
 from torch_xlaplugin._base.events import Kind
 from torch_xlaplugin._debug import graphs, metrics
-from torch_xlaplugin._executor.programs import Event, Program
+from torch_xlaplugin._executor.compile.programs import Event, Program
 from torch_xlaplugin._lowering.selection import portable
 
 _CAUSES = {
@@ -79,13 +79,13 @@ def _block(title: str, lines: Iterable[str]) -> str:
 def _graph_info(event: Event) -> Iterator[str]:
     graph, change = event.program.graph, event.program.change
     if event.kind is Kind.GRAPH and change:
-        yield "Difference From Nearest Earlier Graph"
+        yield "Difference From Nearest Earlier RecordedGraph"
         yield f"  {escaped(change.text)}"
     yield "Graph Info:"
-    yield f"  Graph Hash: {graph.hash}"
-    yield f"  Number of Graph Inputs: {len(graph.inputs)}"
-    yield f"  Number of Graph Outputs: {len(graph.outputs)}"
-    yield f"  Number of Graph Nodes: {len(graph.nodes)}"
+    yield f"  RecordedGraph Hash: {graph.hash}"
+    yield f"  Number of RecordedGraph Inputs: {len(graph.inputs)}"
+    yield f"  Number of RecordedGraph Outputs: {len(graph.outputs)}"
+    yield f"  Number of RecordedGraph Nodes: {len(graph.nodes)}"
 
 
 def _analysis(title: str, event: Event, max_frames: int) -> Iterator[str]:

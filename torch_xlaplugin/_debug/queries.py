@@ -7,10 +7,11 @@ import jax
 import torch
 
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._lowering.arrays import require_xla
-from torch_xlaplugin._lowering.graph import Graph
+from torch_xlaplugin._lowering.ir.arrays import require_xla
+from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
+from torch_xlaplugin._lowering.ir.specs import jax_dtype
+from torch_xlaplugin._lowering.passes import pipeline
 from torch_xlaplugin._lowering.selection import portable
-from torch_xlaplugin._lowering.specs import jax_dtype
 from torch_xlaplugin._runtime import client
 
 
@@ -21,15 +22,15 @@ def get_stablehlo(tensors: Sequence[torch.Tensor] | torch.Tensor | None = None) 
     """
     tensors = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors or ())
     require_xla("get_stablehlo", tensors, ValueError)
-    launch = _C.rehearse_so_far(tensors) or (_C.captured(tensors) if tensors else _C.pending())
-    graph = Graph(launch)
-    inputs = dict(enumerate(graph.inputs))
+    launch = _C.retrace_so_far(tensors) or (_C.graph_of(tensors) if tensors else _C.pending())
+    graph = RecordedGraph(launch)
+    bound, inputs = graph.bind(graph.constants(launch.scalars)), dict(enumerate(graph.inputs))
     for value, tensor in zip(graph.outputs, tensors, strict=False):
         if value < 0:
             inputs[~value] = jax.ShapeDtypeStruct(tuple(tensor.shape), jax_dtype(tensor.dtype))
 
     def pending(*arguments: jax.Array) -> list[jax.Array]:
-        return graph.emit(arguments, graph.constants(launch.scalars))[0]
+        return pipeline.emit(bound, pipeline.as_inputs(arguments))[0]
 
     with jax.enable_x64(True), jax.default_device(client.device()), portable():
         return jax.jit(pending).lower(*(inputs[index] for index in sorted(inputs))).as_text()

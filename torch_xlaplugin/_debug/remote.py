@@ -17,7 +17,7 @@ from typing import Any
 import grpc  # type: ignore[import-untyped]
 
 from torch_xlaplugin._base.console import complain
-from torch_xlaplugin._debug import capture, messages, planes
+from torch_xlaplugin._debug import messages, planes, profiles
 
 _SERVICE = "tensorflow.ProfilerService"
 _POLL_SECONDS = 0.02
@@ -53,7 +53,7 @@ def _profile(request: Any, context: Any) -> Any:
     options = request.options
     _sleep(options.start_timestamp_ns / 1e9 - time.time(), context)
     try:
-        running = capture.Capture(
+        running = profiles.Capture(
             options.host_tracer_level, options.device_tracer_level, begins_mid_step=True
         )
     except RuntimeError as error:
@@ -156,7 +156,7 @@ class Request:
         if duration < 1 or delay < 0:
             raise ValueError(f"A trace cannot last {duration} ms after a delay of {delay} ms.")
         self._servers = _addresses(self.service_addr)
-        self._folder = capture.writable_folder(self.logdir)
+        self._folder = profiles.writable_folder(self.logdir)
         options = {
             "version": 1,
             "enable_hlo_proto": True,
@@ -179,7 +179,7 @@ class Request:
                 sent = {f.name: f.data for f in response.files} or planes.files(response.space)
                 host = re.sub(r"[^\w.-]", "_", address)
                 files |= {f"{host}.{name}": sent[name] for name in planes.NAMES if name in sent}
-        run = capture.save(self._folder, files) if files else self._folder
+        run = profiles.save(self._folder, files) if files else self._folder
         for answer in answers.values():
             answer.result()
         return run

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch_xlaplugin._base.events import CALLS, RUNS, Kind
-from torch_xlaplugin._executor.programs import Event
+from torch_xlaplugin._executor.compile.programs import Event
 
 
 class Spans:

@@ -10,14 +10,22 @@ import numpy as np
 import torch
 
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._executor import executor, partitioning
-from torch_xlaplugin._lowering import collectives as lowering
-from torch_xlaplugin._lowering.arrays import require_xla
+from torch_xlaplugin._executor.compile import targets
+from torch_xlaplugin._executor.executor import executor
+from torch_xlaplugin._lowering.ir.arrays import require_xla
+from torch_xlaplugin._lowering.spmd import collectives as lowering
 from torch_xlaplugin._runtime import client, peers, placements, world
 from torch_xlaplugin._runtime.peers import Group
 
-_token: torch.Tensor | None = None
-_recorder: int | None = None  # The thread that last recorded a collective.
+
+class _Order:
+    """What keeps this process's collectives in order."""
+
+    token: torch.Tensor | None = None  # Each collective reads and writes it.
+    thread: int | None = None  # The one that last recorded a collective.
+
+
+_order = _Order()
 
 
 def size() -> int:
@@ -41,7 +49,11 @@ def own_group(groups: Sequence[Sequence[int]] | None) -> Group:
 def start_pending() -> None:
     """Comes before any wait on the host: a peer may be waiting for a collective that is pending."""
     # A thread that saves a checkpoint would cut the loop's step at a random point.
-    if _token is not None and threading.get_ident() == _recorder and _C.needs_cut(_token):
+    if (
+        _order.token is not None
+        and threading.get_ident() == _order.thread
+        and _C.needs_cut(_order.token)
+    ):
         executor.run_pending()
 
 
@@ -51,11 +63,11 @@ def _connect(group: Group) -> None:
     start_pending()
     executor.settle()
     peers.exchange(b"", group)
-    local = partitioning.ranks_sharding(client.rank_devices())
+    local = targets.ranks_sharding(client.rank_devices())
     options: Any = {"kind": "all_reduce:sum", "ranks": size(), "members": list(group), "peers": []}
     greet = jax.jit(lambda x: lowering.collective(x, [x], **options), out_shardings=local)
     lowered = greet.lower(jax.ShapeDtypeStruct((), np.int32, sharding=local))
-    jax.block_until_ready(lowered.compile(partitioning.RANKS_OPTIONS)(np.int32(0)))
+    jax.block_until_ready(lowered.compile(targets.RANKS_OPTIONS)(np.int32(0)))
 
 
 def _check(kind: str, tensors: Sequence[torch.Tensor]) -> None:
@@ -74,8 +86,7 @@ def _record(
     kind: str, tensors: list[torch.Tensor], group: Group, others: Sequence[int] = ()
 ) -> list[torch.Tensor]:
     """With no elements or no peers, nothing has to be sent."""
-    global _token, _recorder
-    if _C.is_capturing():
+    if _C.is_tracing():
         raise NotImplementedError("A collective is recorded by itself, not inside a region.")
     if len(group) == 1 or not any(tensor.numel() for tensor in tensors):
         first = tensors[0]
@@ -90,11 +101,11 @@ def _record(
         )
     client.device()
     _connect(group)
-    if _token is None:
-        _token = torch.zeros((), dtype=torch.int32, device="cpu").to("xla")
-    _recorder = threading.get_ident()
+    if _order.token is None:
+        _order.token = torch.zeros((), dtype=torch.int32, device="cpu").to("xla")
+    _order.thread = threading.get_ident()
     filled = [tensor for tensor in tensors if tensor.numel()]
-    results = iter(lowering.COLLECTIVE(_token, filled, kind, size(), group, others))
+    results = iter(lowering.COLLECTIVE(_order.token, filled, kind, size(), group, others))
     return [next(results) if tensor.numel() else tensor.clone() for tensor in tensors]
 
 

@@ -8,7 +8,7 @@ import traceback
 import jax
 
 from torch_xlaplugin._distributed import collectives
-from torch_xlaplugin._executor import executor
+from torch_xlaplugin._executor.executor import executor
 from torch_xlaplugin._runtime import client, peers
 
 has_failed = False

@@ -9,8 +9,8 @@ import torch
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._lowering import sharding
-from torch_xlaplugin._lowering.sharding import Spec
+from torch_xlaplugin._lowering.ir.sharding import Spec
+from torch_xlaplugin._lowering.spmd import constraints
 from torch_xlaplugin._runtime import placements, transfers
 from torch_xlaplugin._runtime.placements import Placement
 
@@ -42,7 +42,7 @@ def constrain(tensor: torch.Tensor, spec: Spec) -> None:
     """Changes no value, so autograd need not know. An expanded tensor has none of its own."""
     is_expanded = any(n > 1 and not s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
     if not is_expanded:
-        sharding.CONSTRAIN(tensor, placements.factors(), json.dumps(spec))
+        constraints.CONSTRAIN(tensor, placements.factors(), json.dumps(spec))
 
 
 def mark(tensor: torch.Tensor, spec: Spec) -> None:

@@ -2,15 +2,16 @@
 
 import math
 import numbers
+import types
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from torch_xlaplugin._executor import executor
-from torch_xlaplugin._lowering import sharding
-from torch_xlaplugin._lowering.sharding import Spec
+from torch_xlaplugin._executor.executor import executor
+from torch_xlaplugin._lowering.ir import sharding
+from torch_xlaplugin._lowering.ir.sharding import Spec
 from torch_xlaplugin._runtime import client, placements
 
 Axis = int | str
@@ -140,17 +141,16 @@ class HybridMesh(Mesh):
         )
 
 
-_global_mesh: Mesh | None = None
+_defaults = types.SimpleNamespace(mesh=None)
 
 
 def set_global_mesh(mesh: Mesh | None) -> None:
     """The mesh of `SpmdFullyShardedDataParallel`, where it is given none."""
-    global _global_mesh
-    _global_mesh = mesh
+    _defaults.mesh = mesh
 
 
 def get_global_mesh() -> Mesh | None:
-    return _global_mesh
+    return _defaults.mesh
 
 
 def get_1d_mesh(axis_name: str | None = None) -> Mesh:

@@ -16,8 +16,8 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
 
 from torch_xlaplugin._distributed import marks, shards
-from torch_xlaplugin._executor import executor
-from torch_xlaplugin._lowering.sharding import Spec
+from torch_xlaplugin._executor.executor import executor
+from torch_xlaplugin._lowering.ir.sharding import Spec
 from torch_xlaplugin._runtime import placements
 
 

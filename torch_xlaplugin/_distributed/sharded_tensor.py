@@ -9,7 +9,7 @@ import torch
 
 from torch_xlaplugin._distributed import marks
 from torch_xlaplugin._distributed import shards as _shards
-from torch_xlaplugin._lowering.sharding import Spec
+from torch_xlaplugin._lowering.ir.sharding import Spec
 from torch_xlaplugin._runtime import client
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from torch_xlaplugin._distributed import marks
-from torch_xlaplugin._executor import executor
-from torch_xlaplugin._lowering import sharding
-from torch_xlaplugin._lowering.arrays import as_numpy
-from torch_xlaplugin._lowering.sharding import Spec
-from torch_xlaplugin._lowering.specs import TORCH_DTYPES
+from torch_xlaplugin._executor.executor import executor
+from torch_xlaplugin._lowering.ir import sharding
+from torch_xlaplugin._lowering.ir.arrays import as_numpy
+from torch_xlaplugin._lowering.ir.sharding import Spec
+from torch_xlaplugin._lowering.ir.specs import TORCH_DTYPES
 from torch_xlaplugin._runtime import client, placements, transfers, world
 
 Window = tuple[slice, ...]

@@ -14,9 +14,10 @@ from torch_xlaplugin._distributed.mesh import (
     get_global_mesh,
 )
 from torch_xlaplugin._distributed.sharded_tensor import XLAShardedTensor
-from torch_xlaplugin._lowering import manual, sharding
-from torch_xlaplugin._lowering.arrays import require_xla
-from torch_xlaplugin._lowering.sharding import Spec
+from torch_xlaplugin._lowering.ir import sharding
+from torch_xlaplugin._lowering.ir.arrays import require_xla
+from torch_xlaplugin._lowering.ir.sharding import Spec
+from torch_xlaplugin._lowering.spmd import constraints
 from torch_xlaplugin._runtime import placements, world
 
 
@@ -80,7 +81,7 @@ def _on_shards(
     spec, factors = _resolve(mesh, partition_spec, tensor.shape), placements.factors()
     mesh._activate()
     tiles = sharding.tiles(spec, factors, tensor.ndim)
-    if operator is manual.TO_SHARD and any(map(int.__mod__, tensor.shape, tiles)):
+    if operator is constraints.TO_SHARD and any(map(int.__mod__, tensor.shape, tiles)):
         raise ValueError(
             f"A tensor of shape {list(tensor.shape)} does not divide into {tiles} shards."
         )
@@ -92,7 +93,7 @@ def enable_manual_sharding(
     t: torch.Tensor, partition_spec: PartitionSpec, *, mesh: Mesh | None = None
 ) -> XLAShardedTensor:
     """A tensor that is, on each device, that device's shard of `t`. No gradient passes."""
-    return XLAShardedTensor(_on_shards(manual.TO_SHARD, t, partition_spec, mesh)[0])
+    return XLAShardedTensor(_on_shards(constraints.TO_SHARD, t, partition_spec, mesh)[0])
 
 
 @torch.compiler.disable
@@ -104,7 +105,7 @@ def disable_manual_sharding(
     mesh: Mesh | None = None,
 ) -> XLAShardedTensor:
     """The whole tensor of which each device has `t` as its shard."""
-    whole, tiles = _on_shards(manual.FROM_SHARDS, t, partition_spec, mesh)
+    whole, tiles = _on_shards(constraints.FROM_SHARDS, t, partition_spec, mesh)
     if whole.shape != tuple(full_shape):
         raise ValueError(
             f"{tiles} shards of shape {list(t.shape)} are not of shape {list(full_shape)}."

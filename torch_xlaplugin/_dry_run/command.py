@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torch_xlaplugin._base import files, scripts, settings
 from torch_xlaplugin._dry_run import topologies
-from torch_xlaplugin._dry_run.rehearsal import Rehearsal
+from torch_xlaplugin._dry_run.gpu_compiles import DryRun
 from torch_xlaplugin._runtime import client, world
 from torch_xlaplugin._runtime.platforms import gpus
 
@@ -52,7 +52,7 @@ def _rehearsing(gpu: str, computes: bool, output: Path | None, rank: int | None)
     values = "The CPU computes the values." if computes else "Results read as zeros."
     print(f"dry_run: compiling for the {name}. Nothing runs on a GPU. {values}", flush=True)
     with tempfile.TemporaryDirectory(prefix="xla-dry-run-") as folder:
-        rehearsal = Rehearsal(gpu, computes, folder, rank)
+        rehearsal = DryRun(gpu, computes, folder, rank)
         rehearsal.begin()
         try:
             yield

@@ -3,10 +3,10 @@
 from typing import Any, TypedDict
 
 from torch_xlaplugin._dry_run import launches
-from torch_xlaplugin._executor.programs import needs_of
-from torch_xlaplugin._executor.retries import Retry
-from torch_xlaplugin._lowering import collectives
-from torch_xlaplugin._lowering.graph import Graph
+from torch_xlaplugin._executor.compile.programs import needs_of
+from torch_xlaplugin._executor.compile.retries import Retry
+from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
+from torch_xlaplugin._lowering.spmd import collectives
 from torch_xlaplugin._runtime.platforms import cuda
 from torch_xlaplugin._runtime.platforms.gpus import Gpu
 
@@ -31,7 +31,7 @@ class Report(TypedDict):
 
 
 def describe(
-    compiled: Any, retry: Retry | None, name: str, rank: int, graph: Graph, gpu: Gpu
+    compiled: Any, retry: Retry | None, name: str, rank: int, graph: RecordedGraph, gpu: Gpu
 ) -> Report:
     hlo, needs = compiled.as_text(), needs_of(compiled)
     assert needs is not None

@@ -1,7 +1,6 @@
 """Runs that have been started and have not finished, and the thread that sees them end."""
 
 import copy
-import ctypes
 import queue
 import threading
 from collections.abc import Collection
@@ -12,13 +11,14 @@ import numpy as np
 
 from torch_xlaplugin._base import call_sites, events, statistics
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._executor import poison, signals
-from torch_xlaplugin._executor.programs import Event, Program
-from torch_xlaplugin._lowering.checks import Check
+from torch_xlaplugin._executor import signals
+from torch_xlaplugin._executor.compile.programs import Event, Program
+from torch_xlaplugin._executor.recovery import poison
+from torch_xlaplugin._lowering.ir.checks import Check
 from torch_xlaplugin._lowering.platforms.cpu import aten_calls
-from torch_xlaplugin._runtime import errors, peers
+from torch_xlaplugin._runtime import errors, host_memory, peers
 
-# After so long with no run, the CPU's working memory goes back to the system.
+# After so long with no run, the memory that CPU runs reuse goes back to the system.
 IDLE_SECONDS = 2
 _RUNS_TO_SETTLE = 3
 _ADVICE = "\nThe step ran asynchronously. Set XLA_USE_EAGER_DEBUG_MODE=1 to raise at the call."
@@ -122,7 +122,7 @@ class Flight:
         try:
             return self._queue.get(timeout=IDLE_SECONDS)
         except queue.Empty:
-            _C.release_working_memory()
+            host_memory.heap.release()
         return self._queue.get()
 
     def _watch(self) -> None:
@@ -177,7 +177,7 @@ class Flight:
         statistics.sample("ExecuteTime", end - begun)
         run.program.runs += 1
         if run.program.runs == _RUNS_TO_SETTLE and run.program.is_large:
-            ctypes.CDLL(None).malloc_trim(0)  # Of what the interpreter and the first uploads left.
+            host_memory.trim()  # Of what the interpreter and the first uploads left.
         if events.listeners:
             events.publish(
                 Event(events.Kind.RUN, begun, end, program=run.program, sites=run.launch.sites)

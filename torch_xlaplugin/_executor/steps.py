@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
-from torch_xlaplugin._executor import executor
+from torch_xlaplugin._executor.executor import executor
 
 
 class _Closures(threading.local):

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from torch_xlaplugin._export import trees
-from torch_xlaplugin._lowering.specs import JAX_DTYPES
+from torch_xlaplugin._lowering.ir.specs import JAX_DTYPES
 from torch_xlaplugin_loader._program import Spec, Weight
 from torch_xlaplugin_loader._trees import Tree
 

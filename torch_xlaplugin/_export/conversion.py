@@ -15,14 +15,14 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.utils._pytree import tree_leaves
 
-from torch_xlaplugin._export import interpreter, open_shapes, trees
+from torch_xlaplugin._export import dynamic_shapes, interpreter, trees
 from torch_xlaplugin._export.arguments import Arguments, share_memory, spec_of
 from torch_xlaplugin._export.functions import Function
 from torch_xlaplugin._export.sizes import Sizes, is_open, refuse_conditions
-from torch_xlaplugin._lowering import checks
-from torch_xlaplugin._lowering.arrays import to_host
+from torch_xlaplugin._lowering.ir import checks
+from torch_xlaplugin._lowering.ir.arrays import to_host
+from torch_xlaplugin._lowering.ir.specs import JAX_DTYPES, cast
 from torch_xlaplugin._lowering.selection import portable
-from torch_xlaplugin._lowering.specs import JAX_DTYPES, cast
 from torch_xlaplugin_loader import _bytecode
 from torch_xlaplugin_loader._program import SEED, Check, Program, Range, Spec
 from torch_xlaplugin_loader._trees import Tree
@@ -83,7 +83,7 @@ def _functional(exported: ExportedProgram, has_open_sizes: bool) -> ExportedProg
             # torch warns of its own use of the class.
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
             return (
-                open_shapes.decomposed(exported)
+                dynamic_shapes.decomposed(exported)
                 if has_open_sizes
                 else exported.run_decompositions({})
             )
@@ -167,7 +167,7 @@ def _with_open_sizes(
     found: list[checks.Check] = []
 
     def forward(*arrays: Any) -> list[jax.Array]:
-        emitter = open_shapes.Emitter(
+        emitter = dynamic_shapes.Emitter(
             exported.graph_module, sizes, arrays[-1] if random else jnp.int64(0)
         )
         own, values = _parted(

@@ -10,10 +10,10 @@ from jax import Array
 
 from torch_xlaplugin._export import trees
 from torch_xlaplugin._export.arguments import spec_of
-from torch_xlaplugin._lowering import checks
-from torch_xlaplugin._lowering.arrays import to_device, to_host
-from torch_xlaplugin._lowering.kernels import Kernel
-from torch_xlaplugin._lowering.subgraphs import draw_seed
+from torch_xlaplugin._lowering.higher_order.jax_kernels import Kernel
+from torch_xlaplugin._lowering.higher_order.subgraphs import draw_seed
+from torch_xlaplugin._lowering.ir import checks
+from torch_xlaplugin._lowering.ir.arrays import to_device, to_host
 from torch_xlaplugin_loader._model import ERRORS
 from torch_xlaplugin_loader._program import Program
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from jax import Array
 
-from torch_xlaplugin._lowering.call import Call
-from torch_xlaplugin._lowering.capture import capture
-from torch_xlaplugin._lowering.specs import Layout, Operand
+from torch_xlaplugin._lowering.frontend.tracing import trace
+from torch_xlaplugin._lowering.ir.call import Call
+from torch_xlaplugin._lowering.ir.specs import Layout, Operand
 
 
 class Function:
@@ -21,7 +21,7 @@ class Function:
             Operand(layout.shape, layout.strides, layout.dtype, index)
             for index, layout in enumerate(map(Layout.of, examples))
         ]
-        self._call = Call("forward", operands, capture(function, operands, name_checks=True))
+        self._call = Call("forward", operands, trace(function, operands, name_checks=True))
         self.results, self.checks = self._call.results, self._call.checks
         self.random = self._call.random
 

@@ -11,7 +11,7 @@ from torch.utils import _pytree
 from torch_xlaplugin._base import files
 from torch_xlaplugin._export import conversion, execution
 from torch_xlaplugin._export.arguments import spec_of
-from torch_xlaplugin._lowering.arrays import to_host
+from torch_xlaplugin._lowering.ir.arrays import to_host
 from torch_xlaplugin_loader import _archive, _bytecode, _trees
 
 

@@ -11,8 +11,8 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from torch_xlaplugin._export.arguments import share_memory
-from torch_xlaplugin._lowering import control_flow
-from torch_xlaplugin._lowering.specs import Layout, NotLowerable
+from torch_xlaplugin._lowering.higher_order import control_flow
+from torch_xlaplugin._lowering.ir.specs import Layout, NotLowerable
 
 _CONTROL_FLOW: dict[Any, Any] = {
     torch.ops.higher_order.cond: control_flow.cond,

@@ -11,7 +11,7 @@ import torch
 from jax import Array
 
 from torch_xlaplugin._jax_calls import gradients
-from torch_xlaplugin._lowering.specs import JAX_DTYPES
+from torch_xlaplugin._lowering.ir.specs import JAX_DTYPES
 
 _RESULTS = (Array, np.ndarray, np.generic, int, float, complex)
 

@@ -18,11 +18,11 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from torch_xlaplugin._jax_calls.fingerprint import fingerprint, primitives
-from torch_xlaplugin._lowering import checks
-from torch_xlaplugin._lowering.arithmetic_guards import with_each_result_rounded
-from torch_xlaplugin._lowering.arrays import to_device
-from torch_xlaplugin._lowering.kernels import Kernel
-from torch_xlaplugin._lowering.specs import TORCH_DTYPES
+from torch_xlaplugin._lowering.higher_order.jax_kernels import Kernel
+from torch_xlaplugin._lowering.ir import checks
+from torch_xlaplugin._lowering.ir.arrays import to_device
+from torch_xlaplugin._lowering.ir.specs import TORCH_DTYPES
+from torch_xlaplugin._lowering.numerics import with_each_result_rounded
 from torch_xlaplugin._runtime import client
 
 _MAX_FINGERPRINTS = 256

@@ -1,1 +1,1 @@
-"""From recorded ATen calls to `jax.lax`. Knows nothing of caches or devices."""
+"""From recorded ATen calls to StableHLO. It starts no device and keeps no executable."""

@@ -5,7 +5,6 @@ traced once and lowered many times, so the choice waits until a program is lower
 """
 
 import functools
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -16,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from torch_xlaplugin._base import settings
-from torch_xlaplugin._lowering import sharding
+from torch_xlaplugin._lowering.ir import sharding
 
 # It takes arrays by position and static settings by keyword, and gives an array or a list of them.
 Form = Callable[..., Any]
@@ -43,6 +42,9 @@ emulated: dict[str, Target] = {}
 
 # The names that turn each platform's lowerings off.
 NAMES: dict[str, set[str]] = {}
+# Released names of lowerings that no longer exist. A script that turns one off has its wish.
+_RETIRED = """batch_norm_backward in_place_write int8_matmul joined_parameters layer_norm_backward
+pointwise_convolution short_attention small_matmul stored_chains winograd_convolution"""
 
 _portable = ContextVar("portable", default=False)
 _retrying = ContextVar("retrying", default=False)
@@ -84,20 +86,9 @@ def lowering_for(device: Any) -> AbstractContextManager[None]:
     return _setting(_capability, int(getattr(device, "compute_capability", "0").replace(".", "")))
 
 
-@functools.cache
-def _parse_names(given: str) -> frozenset[str]:
-    names = frozenset(re.findall(r"[^\s,;]+", given.lower().replace("-", "_")))
-    known = frozenset().union(*NAMES.values())
-    if unknown := names - known - {"all"}:
-        raise ValueError(
-            f"XLA_DISABLE_LOWERINGS names {min(unknown)!r}, which is no platform lowering. Use "
-            f"all, or some of {', '.join(sorted(known))}."
-        )
-    return known if "all" in names else names
-
-
 def disabled() -> frozenset[str]:
-    return _parse_names(settings.text("XLA_DISABLE_LOWERINGS"))
+    known = frozenset().union(*NAMES.values())
+    return settings.names("XLA_DISABLE_LOWERINGS", "platform lowering", known, _RETIRED)
 
 
 def are_fixed(*arrays: Any) -> bool:

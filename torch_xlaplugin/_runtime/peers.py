@@ -43,7 +43,7 @@ _rounds: Counter[Group] = Counter()
 _watcher: threading.Thread | None = None
 _owner: int | None = None
 _has_joined = False
-_dismissed = threading.Event()
+_dismissed, _left = threading.Event(), threading.Event()
 
 
 def everyone() -> Group:
@@ -51,7 +51,7 @@ def everyone() -> Group:
 
 
 def is_connected() -> bool:
-    return _owner == os.getpid()
+    return _owner == os.getpid() and not _left.is_set()
 
 
 def abort(message: str = "") -> NoReturn:
@@ -261,7 +261,6 @@ def leave() -> None:
 
     Rank 0 hosts XLA's coordinator, and XLA allows only minutes between the first exit and the last.
     """
-    global _owner
     shared = store()
     report = json.dumps([world.current().rank, list(begun.items())])
     shared.set(f"left/{shared.add('left', 1)}", report)
@@ -269,4 +268,4 @@ def leave() -> None:
         _dismissed.set()  # It hosts nothing, and nothing counts on it.
     assert _watcher is not None
     _watcher.join()
-    _owner = None
+    _left.set()

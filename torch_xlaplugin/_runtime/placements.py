@@ -16,8 +16,8 @@ from jax.sharding import Mesh, NamedSharding
 
 from torch_xlaplugin._base import settings
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._lowering import sharding
-from torch_xlaplugin._lowering.sharding import Spec
+from torch_xlaplugin._lowering.ir import sharding
+from torch_xlaplugin._lowering.ir.sharding import Spec
 from torch_xlaplugin._runtime import client
 
 
@@ -32,19 +32,23 @@ class Placement(NamedTuple):
 # A cell holds an index into this list.
 TABLE: list[Placement | None] = [None]
 
-_is_spmd = False
-_order: tuple[int, ...] | None = None
+
+class _Spmd:
+    is_on = False
+    order: tuple[int, ...] | None = None
+
+
+_spmd = _Spmd()
 
 
 def use_spmd() -> None:
-    global _is_spmd
     # With it, JAX 0.11's partitioner aborts when a value moves between 2x3 and 3x2 tiles. XLA reads
     # it once, and not from a compile's options. Without dashes, XLA_FLAGS names a file.
     flag, given = "--xla_enable_hlo_sharding_v3", settings.text("XLA_FLAGS")
     if flag not in given and given[:2] in ("", "--"):
         os.environ["XLA_FLAGS"] = f"{given} {flag}=false".strip()
     client.open_all()
-    _is_spmd = True
+    _spmd.is_on = True
     _C.defer_uploads()
 
 
@@ -53,7 +57,7 @@ if settings.flag("XLA_USE_SPMD"):
 
 
 def is_spmd() -> bool:
-    return _is_spmd
+    return _spmd.is_on
 
 
 @functools.cache
@@ -72,18 +76,17 @@ def factors() -> tuple[int, ...]:
 
 
 def is_sharded() -> bool:
-    return _is_spmd and bool(factors())
+    return _spmd.is_on and bool(factors())
 
 
 def order() -> tuple[int, ...]:
     """The number of the device at each position of the mesh."""
-    return _order or tuple(range(len(client.devices())))
+    return _spmd.order or tuple(range(len(client.devices())))
 
 
 def set_order(numbers: tuple[int, ...]) -> None:
     """Arrays that lie in another order are moved when a program next needs them."""
-    global _order
-    _order = numbers
+    _spmd.order = numbers
     for cached in (mesh, sharding_of, is_current):
         cached.cache_clear()
 

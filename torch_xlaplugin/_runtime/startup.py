@@ -7,9 +7,20 @@ from collections.abc import Iterator
 import jax
 
 from torch_xlaplugin._base import settings, threads
-from torch_xlaplugin._runtime import platforms
+from torch_xlaplugin._runtime import host_memory, platforms
 
 VISIBLE_GPUS = "jax_cuda_visible_devices"
+
+
+def _will_use_host(asked: platforms.Platform | None) -> bool:
+    candidates = [asked] if asked else [each for each in platforms.ALL if each.is_present()]
+    return all(each.is_host for each in candidates)
+
+
+def prepare_heap() -> None:
+    """Runs on import, since XLA's threads would take over any arena that exists by its start."""
+    if _will_use_host(platforms.named(settings.text("PJRT_DEVICE"))):
+        host_memory.heap.share()
 
 
 @contextlib.contextmanager
@@ -28,8 +39,7 @@ def configured(platform: platforms.Platform | None, one_gpu: bool) -> Iterator[N
         jax.config.update(name, value)
     # XLA reads this as it makes its pool. A child process has to choose for itself, and a GPU's
     # compiler should keep all the cores although torchrun gives each rank one thread.
-    candidates = [platform] if platform else [each for each in platforms.ALL if each.is_present()]
-    if is_ours := all(each.is_host for each in candidates) and not settings.text("PJRT_NPROC"):
+    if is_ours := _will_use_host(platform) and not settings.text("PJRT_NPROC"):
         os.environ["PJRT_NPROC"] = str(threads.count())
     try:
         yield

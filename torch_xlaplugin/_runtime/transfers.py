@@ -64,7 +64,7 @@ def unlock_pages(address: int) -> bool:
 
 def send(snapshot: np.ndarray) -> np.ndarray:
     """For an array that travels as an argument of a run, whose time then includes the copy."""
-    if not _C.is_capturing():
+    if not _C.is_tracing():
         _account(*_UPLOAD, events.now(), snapshot)
     return snapshot
 

@@ -8,9 +8,12 @@ from torch._ops import OpOverload
 from torch.compiler import disable as _untraced
 
 from torch_xlaplugin._base import call_sites
-from torch_xlaplugin._executor import executor, interpreting
-from torch_xlaplugin._lowering import planner, specs
-from torch_xlaplugin._runtime import transfers
+from torch_xlaplugin._executor.executor import executor, refuse_read  # noqa: F401
+from torch_xlaplugin._lowering import ops  # noqa: F401 (registers the lowerings)
+from torch_xlaplugin._lowering.frontend import planner
+from torch_xlaplugin._lowering.ir import specs
+from torch_xlaplugin._lowering.platforms.cpu import aten_calls
+from torch_xlaplugin._runtime import client, transfers
 from torch_xlaplugin._torch import graphs
 
 Number = _untraced(lambda *fields: specs.Number(*fields))
@@ -29,18 +32,18 @@ catch_up = executor.catch_up
 raise_failed_checks = executor.raise_failed_checks
 settle = executor.settle
 segment_ended = executor.segment_ended
-run_alone = interpreting.run_alone
+run_alone = executor.run_alone
 upload = executor.upload
 download = executor.download
 synchronize = executor.synchronize
 send = transfers.send
-refuse_read = executor.refuse_read
 XLAGraph = graphs.XLAGraph
 
 
 @_untraced
 def plan(op: OpOverload, arguments: specs.Arguments, has_run: bool) -> planner.Plan:
-    answer = (planner.plan_after_run if has_run else planner.plan)(op, arguments)
+    kernel_call = aten_calls.body if client.platform().is_host else None
+    answer = (planner.plan_after_run if has_run else planner.plan)(op, arguments, kernel_call)
     return _untraced(lambda values: answer(values)) if callable(answer) else answer
 
 

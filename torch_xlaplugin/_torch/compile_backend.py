@@ -13,8 +13,8 @@ from torch._guards import TracingContext
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.utils._pytree import tree_leaves
 
-from torch_xlaplugin._lowering.regions import Region
-from torch_xlaplugin._lowering.registry import aten
+from torch_xlaplugin._lowering.frontend.registry import aten
+from torch_xlaplugin._lowering.higher_order.regions import Region
 
 
 def _example(node: fx.Node) -> Any:
@@ -76,7 +76,7 @@ def _fits_one_node(graph: fx.Graph) -> bool:
         and all(tensor.device.type == "xla" for tensor in _tensors(graph))
         # A node would bake in a number that is not a size, and compile again for each value.
         and all(isinstance(value, torch.Tensor) or str(value) in shapes for value in inputs)
-        # Only between nodes can `_lowering/recomputation.py` keep a checkpoint's two passes apart.
+        # A checkpoint's barrier can go only between nodes: see `checkpoint_barriers.py`.
         and not any(map(must_recompute, graph.nodes))
         # The operators of a node share one seed, and so cannot be repeated one by one.
         and not any(node.target in _REPLAYS.values() for node in graph.nodes)

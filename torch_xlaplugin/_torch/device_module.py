@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._executor import execution, executor
+from torch_xlaplugin._executor.executor import executor
 from torch_xlaplugin._runtime import client
 from torch_xlaplugin._torch import autocast, graphs
 
@@ -46,7 +46,7 @@ def checked_index(device: _Device) -> int:
 
 @functools.cache
 def _start() -> None:
-    execution.settle()
+    executor.mode.apply()
     _C.fuse_attention_dropout(not client.platform().is_host)
     autocast.alias = client.platform().autocast_alias
 

@@ -13,8 +13,8 @@ import torch
 from torch.utils.dlpack import DLDeviceType
 
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._executor import executor
-from torch_xlaplugin._lowering.specs import JAX_DTYPES, TORCH_DTYPES
+from torch_xlaplugin._executor.executor import executor
+from torch_xlaplugin._lowering.ir.specs import JAX_DTYPES, TORCH_DTYPES
 from torch_xlaplugin._runtime import client, placements, transfers
 from torch_xlaplugin._runtime.platforms.base import HOST_MEMORY
 

@@ -9,9 +9,9 @@ import torch
 
 from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._debug import graphs
-from torch_xlaplugin._executor import executor
-from torch_xlaplugin._lowering.graph import Graph
-from torch_xlaplugin._lowering.printing import node_sites
+from torch_xlaplugin._executor.executor import executor
+from torch_xlaplugin._lowering.ir.printing import node_sites
+from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
 
 
 def graph_pool_handle() -> tuple[int, int]:
@@ -79,7 +79,7 @@ class XLAGraph:
 
     def debug_dump(self, debug_path: str | os.PathLike[str]) -> None:
         """Writes the operators as text, each with its line."""
-        captured = Graph(launch := self._captured().launch())
+        captured = RecordedGraph(launch := self._captured().launch())
         sites, constants = node_sites(captured, launch.sites), captured.constants(launch.scalars)
         Path(debug_path).write_text(graphs.as_text(captured, sites, constants) + "\n")
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch._higher_order_ops.scan import scan_op
 
-from torch_xlaplugin._lowering import control_flow
-from torch_xlaplugin._lowering.scanning import Scan
+from torch_xlaplugin._lowering.higher_order import control_flow
+from torch_xlaplugin._lowering.higher_order.scanning import Scan
 
 _log = logging.getLogger("torch_xlaplugin.fallback")
 

@@ -22,10 +22,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from torch_xlaplugin._base import events
-from torch_xlaplugin._distributed import marks, process_group
+from torch_xlaplugin._distributed import process_group
 from torch_xlaplugin._distributed.sharded_tensor import XLAShardedTensor
-from torch_xlaplugin._executor import executor
+from torch_xlaplugin._executor.executor import executor
 from torch_xlaplugin._torch import (
     attention,
     autocast,
@@ -36,12 +35,10 @@ from torch_xlaplugin._torch import (
     triton_kernels,
 )
 from torch_xlaplugin._torch.optimizers import (
-    automatic_steps,
-    captured_steps,
-    dtype_switches,
     first_step,
     fused_adam,
     groups,
+    hooks,
     scalers,
     sparse_steps,
 )
@@ -208,30 +205,6 @@ PATCHES = (
     ),
 )
 
-# What runs around the step of every optimizer, in this order.
-_Hook = Callable[[torch.optim.Optimizer], None]
-BEFORE_STEP: tuple[_Hook, ...] = (
-    lambda _: events.emit(events.Kind.OPTIMIZER, events.now()),  # Reports find the steps by it.
-    captured_steps.before_step,  # Refuses to capture counts that are on the host.
-    dtype_switches.before_step,  # Warns of XLA_USE_BF16, which libraries set late.
-    first_step.before_step,  # Makes the state early, which saves a compile.
-    marks.mark_state,  # Shards state that was loaded.
-)
-AFTER_STEP: tuple[_Hook, ...] = (
-    marks.mark_state,  # Shards state that the step made.
-    captured_steps.after_step,  # Refuses to capture the making of state.
-    automatic_steps.after_step,  # Ends the step for a loop that does not.
-)
-
-
-def _running(hooks: tuple[_Hook, ...]) -> Callable[..., None]:
-    def run(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
-        if not torch.compiler.is_compiling():
-            for hook in hooks:
-                hook(optimizer)
-
-    return run
-
 
 def replace(name: str, change: Change) -> None:
     """A patch that no longer fits torch stops the import: going on might give wrong values."""
@@ -252,8 +225,8 @@ def apply() -> None:
     autocast.set_default_dtype()
 
     # Registered for good: a capture starts on another thread, which must not edit torch's hooks.
-    register_optimizer_step_pre_hook(_running(BEFORE_STEP))
-    register_optimizer_step_post_hook(_running(AFTER_STEP))
+    register_optimizer_step_pre_hook(hooks.before_step)
+    register_optimizer_step_post_hook(hooks.after_step)
     # torch's own entry imports torch_xla, which need not be installed.
     del registry._COMPILER_FNS["openxla"]
     registry.register_backend(compile_backend.openxla)

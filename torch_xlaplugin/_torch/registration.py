@@ -4,8 +4,8 @@ import torch
 from torch._ops import OpOverload
 
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._lowering.registry import has_kernel
-from torch_xlaplugin._lowering.schemas import base_name
+from torch_xlaplugin._lowering.frontend.registry import has_kernel
+from torch_xlaplugin._lowering.frontend.schemas import base_name
 from torch_xlaplugin._torch import attention, bridge, device_module, higher_order, patches, sparse
 
 # Composite kernels that come down to allocation, views and copies. Left as they are, they record

@@ -35,8 +35,8 @@ from torch_xlaplugin._compat.progress import RateTracker
 from torch_xlaplugin._debug import queries as _queries
 from torch_xlaplugin._debug.queries import get_stablehlo
 from torch_xlaplugin._distributed import collectives as _ranks
-from torch_xlaplugin._executor import executor as _executor
 from torch_xlaplugin._executor import steps as _steps
+from torch_xlaplugin._executor.executor import executor as _executor
 from torch_xlaplugin._runtime import client as _client
 from torch_xlaplugin._runtime import world as _world
 from torch_xlaplugin._torch import device_module as _device_module

@@ -5,7 +5,7 @@ Reading or clearing them first waits for compiles in the background.
 
 from torch_xlaplugin._base import statistics as _statistics
 from torch_xlaplugin._debug.metrics import report as _report
-from torch_xlaplugin._executor.executor import finish_compiles as _finish_compiles
+from torch_xlaplugin._executor.executor import executor as _executor
 
 __all__ = [
     "clear_all",
@@ -25,18 +25,18 @@ _SHORT_COUNTERS = ("CachedCompile", "MarkStep")
 
 
 def counter_names() -> list[str]:
-    _finish_compiles()
+    _executor.finish_compiles()
     return list(_statistics.counters())
 
 
 def counter_value(name: str) -> int | None:
     """None for a counter that has not moved."""
-    _finish_compiles()
+    _executor.finish_compiles()
     return _statistics.counters().get(name)
 
 
 def metric_names() -> list[str]:
-    _finish_compiles()
+    _executor.finish_compiles()
     return list(_statistics.metrics())
 
 
@@ -45,7 +45,7 @@ def metric_data(name: str) -> tuple[int, float, tuple[tuple[float, float], ...]]
 
     None for a metric that has no sample.
     """
-    _finish_compiles()
+    _executor.finish_compiles()
     return _statistics.metrics().get(name)
 
 
@@ -57,12 +57,12 @@ def executed_fallback_ops() -> list[str]:
 
 
 def clear_counters() -> None:
-    _finish_compiles()
+    _executor.finish_compiles()
     _statistics.clear_counters()
 
 
 def clear_metrics() -> None:
-    _finish_compiles()
+    _executor.finish_compiles()
     _statistics.clear_metrics()
 
 
@@ -72,7 +72,7 @@ def clear_all() -> None:
 
 
 def metrics_report() -> str:
-    _finish_compiles()
+    _executor.finish_compiles()
     return _report()
 
 
@@ -80,6 +80,6 @@ def short_metrics_report(
     counter_names: list[str] | None = None, metric_names: list[str] | None = None
 ) -> str:
     """The named counters and metrics, or the few that matter most, and every CPU fallback."""
-    _finish_compiles()
+    _executor.finish_compiles()
     counters = dict.fromkeys([*(counter_names or _SHORT_COUNTERS), *executed_fallback_ops()])
     return _report(metric_names or _SHORT_METRICS, counters)

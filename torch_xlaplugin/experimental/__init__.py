@@ -1,7 +1,7 @@
 """Eager mode, in which only what `compile` wraps is gathered into steps."""
 
 from torch_xlaplugin._compat.compiled_steps import compile, eager_mode_context
-from torch_xlaplugin._executor import executor as _executor
+from torch_xlaplugin._executor.executor import executor as _executor
 
 __all__ = ["compile", "eager_mode", "eager_mode_context", "is_eager_mode"]
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from torch_xlaplugin._lowering.arrays import require_xla as _require_xla
+from torch_xlaplugin._lowering.ir.arrays import require_xla as _require_xla
 from torch_xlaplugin._torch.dlpack import take as _take
 
 __all__ = ["from_dlpack", "to_dlpack"]

@@ -9,8 +9,6 @@ from jax import Array
 
 from torch_xlaplugin._lowering.selection import replaceable
 
-MAX_SMALL_SUM = 1 << 14
-
 
 def axis_of(x: Array, dim: int) -> int:
     """A 0-dim tensor accepts the dims 0 and -1, as if it had one."""

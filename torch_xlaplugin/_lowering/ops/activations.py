@@ -5,8 +5,8 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
+from torch_xlaplugin._lowering.frontend.registry import Scalar, aten, elementwise, lowers
 from torch_xlaplugin._lowering.ops._common import axes_of
-from torch_xlaplugin._lowering.registry import Scalar, aten, elementwise, lowers
 
 _TANH_SCALE = math.sqrt(2 / math.pi)
 _TANH_CUBIC = 0.044715

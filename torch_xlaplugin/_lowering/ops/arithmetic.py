@@ -9,10 +9,17 @@ import jax.numpy as jnp
 import torch
 from jax import Array, ShapeDtypeStruct, lax
 
-from torch_xlaplugin._lowering import bounds, checks
+from torch_xlaplugin._lowering.frontend.registry import (
+    Mask,
+    Scalar,
+    aten,
+    elementwise,
+    infers,
+    lowers,
+)
+from torch_xlaplugin._lowering.ir import bounds, checks
+from torch_xlaplugin._lowering.ir.specs import NotLowerable, Operand, cast
 from torch_xlaplugin._lowering.ops._common import is_inexact
-from torch_xlaplugin._lowering.registry import Mask, Scalar, aten, elementwise, infers, lowers
-from torch_xlaplugin._lowering.specs import NotLowerable, Operand, cast
 
 _UNARY: dict[str, Callable[..., Array]] = {
     "abs": jnp.abs,

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
+from torch_xlaplugin._lowering.frontend.registry import Precision, aten, infers, lowers
+from torch_xlaplugin._lowering.ir.rounding import rounded
+from torch_xlaplugin._lowering.ir.specs import NotLowerable, cast, widened
 from torch_xlaplugin._lowering.ops.random import survivors
-from torch_xlaplugin._lowering.registry import Precision, aten, infers, lowers
-from torch_xlaplugin._lowering.rounding import settled
 from torch_xlaplugin._lowering.selection import replaceable_by_heads
-from torch_xlaplugin._lowering.specs import NotLowerable, cast, widened
 
 
 class Attention(NamedTuple):
@@ -29,7 +29,7 @@ class Attention(NamedTuple):
 
     def _scores(self, q: Array, k: Array, mask: tuple[Array, ...]) -> Array:
         # Fused into the subtraction of their maximum, the product would keep its rounding error.
-        scores = settled(self._product("bhtd,bhsd->bhts", q, _repeated(k, q)) * self.scale)
+        scores = rounded(self._product("bhtd,bhsd->bhts", q, _repeated(k, q)) * self.scale)
         if self.causal:
             return jnp.where(jnp.tri(q.shape[2], k.shape[2], dtype=bool), scores, -jnp.inf)
         return scores + cast(mask[0], scores.dtype) if mask else scores
@@ -94,7 +94,7 @@ def _masks(mask: Array | None) -> list[Array]:
 
 def _settings(q: Array, dropout: float, causal: bool, scale: float | None, precision: Any) -> Any:
     if not 0 <= dropout < 1:
-        raise NotLowerable  # csrc/kernels/attention.cpp never sends it here.
+        raise NotLowerable  # csrc/ops/attention.cpp never sends it here.
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
     return Attention(causal, scale, dropout, precision.matmul)
 

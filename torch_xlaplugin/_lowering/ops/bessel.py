@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 from scipy import special
 
-from torch_xlaplugin._lowering.registry import aten, elementwise
+from torch_xlaplugin._lowering.frontend.registry import aten, elementwise
 
 
 def _smooth(function: Callable[[Any], Any], low: float, high: float, x: Array) -> Array:

@@ -8,10 +8,10 @@ import torch
 from jax import Array, lax
 from torch._prims_common import suggest_memory_format
 
+from torch_xlaplugin._lowering.frontend.registry import Precision, aten, decomposes, infers, lowers
+from torch_xlaplugin._lowering.ir.specs import NotLowerable, cast, widened
 from torch_xlaplugin._lowering.ops._common import along, expand
-from torch_xlaplugin._lowering.registry import Precision, aten, decomposes, infers, lowers
 from torch_xlaplugin._lowering.selection import replaceable
-from torch_xlaplugin._lowering.specs import NotLowerable, cast, widened
 
 
 class Window(NamedTuple):

@@ -5,8 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
+from torch_xlaplugin._lowering.frontend.registry import Scalar, aten, lowers
 from torch_xlaplugin._lowering.ops._common import counting_dtype, is_inexact
-from torch_xlaplugin._lowering.registry import Scalar, aten, lowers
 
 
 @lowers(aten.zeros.default, aten.zeros_like, aten.new_zeros, aten.zero)

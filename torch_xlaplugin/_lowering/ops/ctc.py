@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
-from torch_xlaplugin._lowering.checks import require
-from torch_xlaplugin._lowering.registry import aten, infers, lowers, rewrites
+from torch_xlaplugin._lowering.frontend.registry import aten, infers, lowers, rewrites
+from torch_xlaplugin._lowering.ir.checks import require
 
 # Stands for the logarithm of zero, whose gradients would be NaN.
 _NEVER = -1e30

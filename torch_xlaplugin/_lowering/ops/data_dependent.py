@@ -10,9 +10,9 @@ import torch
 from jax import Array, ShapeDtypeStruct
 from torch import Tensor
 
-from torch_xlaplugin._lowering.checks import require
-from torch_xlaplugin._lowering.registry import Scalar, aten, infers, lowers, rewrites
-from torch_xlaplugin._lowering.specs import NotLowerable, Operand
+from torch_xlaplugin._lowering.frontend.registry import Scalar, aten, infers, lowers, rewrites
+from torch_xlaplugin._lowering.ir.checks import require
+from torch_xlaplugin._lowering.ir.specs import NotLowerable, Operand
 
 
 @rewrites(aten.nonzero)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_xlaplugin._lowering.registry import aten, lowers
+from torch_xlaplugin._lowering.frontend.registry import aten, lowers
 
 
 def _length(difference: Array, p: float) -> Array:

@@ -9,9 +9,9 @@ import torch
 from jax import Array, lax
 from jax.scipy import special
 
-from torch_xlaplugin._lowering import bounds
-from torch_xlaplugin._lowering.checks import require
-from torch_xlaplugin._lowering.registry import Scalar, aten, infers, lowers
+from torch_xlaplugin._lowering.frontend.registry import Scalar, aten, infers, lowers
+from torch_xlaplugin._lowering.ir import bounds
+from torch_xlaplugin._lowering.ir.checks import require
 
 
 def _open_unit(rng: Array, shape: tuple[int, ...], dtype: Any) -> Array:

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import torch
 from jax import Array
 
-from torch_xlaplugin._lowering.checks import BAD_INDEX, checked_index, require
-from torch_xlaplugin._lowering.registry import aten, infers, lowers
+from torch_xlaplugin._lowering.frontend.registry import aten, infers, lowers
+from torch_xlaplugin._lowering.ir.checks import BAD_INDEX, checked_index, require
 
 _SUM, _MEAN, _MAX = range(3)
 

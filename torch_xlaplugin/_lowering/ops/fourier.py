@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from torch_xlaplugin._lowering.registry import aten, infers, lowers
+from torch_xlaplugin._lowering.frontend.registry import aten, infers, lowers
 
 # XLA transforms at most this many axes at once.
 _MAX_AXES = 3

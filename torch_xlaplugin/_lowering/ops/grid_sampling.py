@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from torch_xlaplugin._lowering.registry import aten, lowers
+from torch_xlaplugin._lowering.frontend.registry import aten, lowers
 
 _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
+from torch_xlaplugin._lowering.frontend.registry import Scalar, aten, decomposes, infers, lowers
 from torch_xlaplugin._lowering.ops._common import along, moments
-from torch_xlaplugin._lowering.registry import Scalar, aten, decomposes, infers, lowers
 
 Maybe = Array | None
 _RUNNING = ("running_mean", "running_var")

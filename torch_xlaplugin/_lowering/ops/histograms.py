@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import torch
 from jax import Array
 
-from torch_xlaplugin._lowering.checks import require
+from torch_xlaplugin._lowering.frontend.registry import aten, infers, lowers
+from torch_xlaplugin._lowering.ir.checks import require
 from torch_xlaplugin._lowering.ops._common import is_inexact
-from torch_xlaplugin._lowering.registry import aten, infers, lowers
 
 
 def _limits(x: Array, given: Any) -> tuple[Array, Array]:

@@ -11,8 +11,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from torch_xlaplugin._lowering.checks import require
-from torch_xlaplugin._lowering.registry import aten, lowers
+from torch_xlaplugin._lowering.frontend.registry import aten, lowers
+from torch_xlaplugin._lowering.ir.checks import require
 
 # The threshold that minimises the bound on the growth of elements.
 _ALPHA = (1 + math.sqrt(17)) / 8

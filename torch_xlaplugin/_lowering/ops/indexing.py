@@ -5,10 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from torch_xlaplugin._lowering.checks import checked_index
+from torch_xlaplugin._lowering.frontend.registry import Scalar, aten, lowers
+from torch_xlaplugin._lowering.ir.checks import checked_index
+from torch_xlaplugin._lowering.ir.specs import cast, widened
 from torch_xlaplugin._lowering.ops._common import axis_of, highest, is_inexact, lowest
-from torch_xlaplugin._lowering.registry import Scalar, aten, lowers
-from torch_xlaplugin._lowering.specs import cast, widened
 
 _SAFE = "promise_in_bounds"
 _REDUCTIONS = {

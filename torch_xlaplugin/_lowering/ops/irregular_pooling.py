@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from torch_xlaplugin._lowering.checks import BAD_INDEX, checked_index, require
+from torch_xlaplugin._lowering.frontend.registry import aten, lowers
+from torch_xlaplugin._lowering.ir.checks import BAD_INDEX, checked_index, require
 from torch_xlaplugin._lowering.ops._common import numpy_for
-from torch_xlaplugin._lowering.registry import aten, lowers
 
 
 def _window_maxima(x: Array, members: list[Any]) -> tuple[Array, Array]:

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
-from torch_xlaplugin._lowering.checks import require
-from torch_xlaplugin._lowering.registry import aten, infers, lowers, rewrites
-from torch_xlaplugin._lowering.specs import NotLowerable, Operand
+from torch_xlaplugin._lowering.frontend.registry import aten, infers, lowers, rewrites
+from torch_xlaplugin._lowering.ir.checks import require
+from torch_xlaplugin._lowering.ir.specs import NotLowerable, Operand
 
 
 def _adjoint(a: Array) -> Array:

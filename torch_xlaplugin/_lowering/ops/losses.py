@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
-from torch_xlaplugin._lowering import bounds
-from torch_xlaplugin._lowering.checks import BAD_INDEX, checked_index, require, require_between
-from torch_xlaplugin._lowering.registry import Scalar, aten, infers, lowers
+from torch_xlaplugin._lowering.frontend.registry import Scalar, aten, infers, lowers
+from torch_xlaplugin._lowering.ir import bounds
+from torch_xlaplugin._lowering.ir.checks import BAD_INDEX, checked_index, require, require_between
 
 _NONE, _MEAN, _SUM = range(3)
 

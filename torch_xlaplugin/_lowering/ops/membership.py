@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from torch_xlaplugin._lowering.registry import Scalar, aten, elementwise
+from torch_xlaplugin._lowering.frontend.registry import Scalar, aten, elementwise
 
 # Up to here comparing with every candidate, in one fused loop, beats sorting them.
 _FEW = 64

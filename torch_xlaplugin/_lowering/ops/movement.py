@@ -1,11 +1,13 @@
 """Operators that copy elements to places known from the shapes alone."""
 
 import jax.numpy as jnp
+import torch
 from jax import Array, ShapeDtypeStruct, lax
 
+from torch_xlaplugin._lowering.barrier import barrier
+from torch_xlaplugin._lowering.frontend.registry import Scalar, aten, lowers
+from torch_xlaplugin._lowering.ir.specs import cast
 from torch_xlaplugin._lowering.ops._common import axes_of
-from torch_xlaplugin._lowering.registry import Scalar, aten, lowers
-from torch_xlaplugin._lowering.specs import cast
 
 
 @lowers(aten.cat)
@@ -58,3 +60,8 @@ def tril(x: Array, diagonal: Scalar) -> Array:
 @lowers(aten.triu)
 def triu(x: Array, diagonal: Scalar) -> Array:
     return jnp.where(_diagonal_of(x) >= diagonal, x, jnp.zeros((), x.dtype))
+
+
+@lowers(torch.ops.xlaplugin.barrier.default, probe=False)
+def optimization_barrier(tensors: list[Array]) -> list[Array]:
+    return barrier(*tensors)

@@ -7,9 +7,15 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
+from torch_xlaplugin._lowering.frontend.registry import (
+    INFERENCES,
+    Scalar,
+    aten,
+    decomposes,
+    infers,
+    lowers,
+)
 from torch_xlaplugin._lowering.ops._common import along, moments, summed
-from torch_xlaplugin._lowering.registry import INFERENCES, Scalar, aten, decomposes, infers, lowers
-from torch_xlaplugin._lowering.selection import replaceable
 
 Maybe = Array | None
 
@@ -39,16 +45,6 @@ def layer_norm(x: Array, shape: list[int], weight: Maybe, bias: Maybe, eps: floa
     return _affine((x - mean) * scale, weight, bias), mean, scale
 
 
-@replaceable
-def layer_norm_gradients(
-    grad: Array, x: Array, mean: Array, scale: Array, weight: Array
-) -> list[Array]:
-    dims, first = tuple(range(x.ndim)), x.ndim - weight.ndim
-    normal = (x - mean) * scale
-    of_input = _input_gradient(grad * weight, normal, scale, dims[first:])
-    return [of_input, *(summed(each, axes=dims[:first]) for each in (grad * normal, grad))]
-
-
 @lowers(aten.native_layer_norm_backward, promote="widen")
 def layer_norm_backward(
     grad: Array,
@@ -60,8 +56,11 @@ def layer_norm_backward(
     bias: Maybe,
     wanted: list[bool],
 ) -> list[Maybe]:
-    weight = jnp.ones(shape, x.dtype) if weight is None else weight
-    return _only(wanted, *layer_norm_gradients(grad, x, mean, scale, weight))
+    dims, first = tuple(range(x.ndim)), x.ndim - len(shape)
+    normal = (x - mean) * scale
+    of_input = _input_gradient(_affine(grad, weight, None), normal, scale, dims[first:])
+    sums = (summed(each, axes=dims[:first]) for each in (grad * normal, grad))
+    return _only(wanted, of_input, *sums)
 
 
 @lowers(
@@ -115,19 +114,13 @@ def batch_norm_backward(
 ) -> list[Maybe]:
     if not training:
         mean, scale = running_mean, lax.rsqrt(running_var + eps)
-    of_weight, of_bias = channel_sums(grad, x, mean, scale)
+    axes = 0, *range(2, x.ndim)
+    of_weight, of_bias = (grad * (x - along(mean, 1, x.ndim))).sum(axes) * scale, grad.sum(axes)
     weight, mean, scale, dot, total = _per_channel(x, weight, mean, scale, of_weight, of_bias)
     if training:
         count = x.size // x.shape[1]
         grad = grad - total / count - (x - mean) * (scale * dot / count)
     return _only(wanted, grad * _affine(scale, weight, None), of_weight, of_bias)
-
-
-@replaceable
-def channel_sums(grad: Array, x: Array, mean: Array, scale: Array) -> list[Array]:
-    """For each channel, the sums of `grad` times the normalised `x`, and of `grad`."""
-    axes = 0, *range(2, x.ndim)
-    return [(grad * (x - along(mean, 1, x.ndim))).sum(axes) * scale, grad.sum(axes)]
 
 
 def _statistics_dtype(x: torch.Tensor, *parameters: torch.Tensor | None) -> torch.dtype:

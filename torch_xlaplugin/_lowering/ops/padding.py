@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
+from torch_xlaplugin._lowering.frontend.registry import aten, lowers
 from torch_xlaplugin._lowering.ops._linear_maps import adjoint
-from torch_xlaplugin._lowering.registry import aten, lowers
 
 Ints = list[int]
 

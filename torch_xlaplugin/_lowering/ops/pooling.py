@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
+from torch_xlaplugin._lowering.frontend.registry import aten, lowers
 from torch_xlaplugin._lowering.ops._common import expand, is_inexact, lowest, numpy_for
-from torch_xlaplugin._lowering.registry import aten, lowers
 from torch_xlaplugin._lowering.selection import replaceable
 
 Ints = list[int]

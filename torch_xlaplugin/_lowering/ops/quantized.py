@@ -6,10 +6,9 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
-from torch_xlaplugin._lowering.ops.products import wide_product
-from torch_xlaplugin._lowering.registry import Precision, aten, infers, lowers, rewrites
-from torch_xlaplugin._lowering.selection import replaceable
-from torch_xlaplugin._lowering.specs import NotLowerable, cast
+from torch_xlaplugin._lowering.frontend.registry import Precision, aten, infers, lowers, rewrites
+from torch_xlaplugin._lowering.ir.specs import NotLowerable, cast
+from torch_xlaplugin._lowering.ops.matmul import wide_matmul
 
 # CUDA's packing, which checkpoints hold, has 8 columns of 32 numbers in a block of 32 words.
 # Numbers lie as (column tile, column, outer tile, inner tile, eighth, pair, half of a byte),
@@ -19,18 +18,13 @@ _FROM_WORDS = 0, 2, 1, 4, 6, 3, 5
 
 
 def _times_transposed(x: Array, weight: Array, precision: Precision) -> Array:
-    return wide_product(x, weight.T, precision=precision, flipped=(False, True))
-
-
-@replaceable
-def scaled_int8_product(x: Array, weight: Array, scales: Array, *, precision: Precision) -> Array:
-    product = _times_transposed(x, cast(weight, x.dtype), precision)
-    return cast(product * cast(scales, product.dtype), x.dtype)
+    return wide_matmul(x, weight.T, precision=precision, flipped=(False, True))
 
 
 @lowers(aten._weight_int8pack_mm)
 def int8_product(x: Array, weight: Array, scales: Array, *, precision: Precision) -> Array:
-    return scaled_int8_product(x, weight, scales, precision=precision)
+    product = _times_transposed(x, cast(weight, x.dtype), precision)
+    return cast(product * cast(scales, product.dtype), x.dtype)
 
 
 @lowers(aten._int_mm.default)
@@ -58,7 +52,7 @@ def scaled_product(
         raise NotLowerable  # There is a scale for each block.
     # bfloat16 holds every float8 number.
     a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
-    y = wide_product(a, b, precision=precision, flipped=(False, True))
+    y = wide_matmul(a, b, precision=precision, flipped=(False, True))
     y = y * of_a.reshape(-1, 1) * of_b.reshape(1, -1)
     y = y if bias is None else y + cast(bias, y.dtype).ravel()
     return y if of_result is None else y / of_result.reshape(())

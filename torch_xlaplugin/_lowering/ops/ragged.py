@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import torch
 from jax import Array
 
-from torch_xlaplugin._lowering.registry import Scalar, aten, infers, lowers
-from torch_xlaplugin._lowering.specs import NotLowerable, cast
+from torch_xlaplugin._lowering.frontend.registry import Scalar, aten, infers, lowers
+from torch_xlaplugin._lowering.ir.specs import NotLowerable, cast
 
 
 def _owners(offsets: Array, count: int) -> Array:

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from torch_xlaplugin._lowering import bounds
-from torch_xlaplugin._lowering.checks import require
+from torch_xlaplugin._lowering.frontend.registry import Scalar, aten, lowers
+from torch_xlaplugin._lowering.ir import bounds
+from torch_xlaplugin._lowering.ir.checks import require
+from torch_xlaplugin._lowering.ir.specs import cast, widened
 from torch_xlaplugin._lowering.ops._common import is_inexact
-from torch_xlaplugin._lowering.registry import Scalar, aten, lowers
-from torch_xlaplugin._lowering.specs import cast, widened
 
 Out = ShapeDtypeStruct
 

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
+from torch_xlaplugin._lowering.frontend.registry import aten, infers, lowers
 from torch_xlaplugin._lowering.ops._common import summed
-from torch_xlaplugin._lowering.registry import aten, infers, lowers
 
 Maybe = Array | None
 

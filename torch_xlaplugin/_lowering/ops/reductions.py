@@ -6,6 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
+from torch_xlaplugin._lowering.frontend.registry import aten, lowers
+from torch_xlaplugin._lowering.ir.specs import cast, widened
 from torch_xlaplugin._lowering.ops._common import (
     axes_of,
     axis_of,
@@ -13,8 +15,6 @@ from torch_xlaplugin._lowering.ops._common import (
     mean_for_centring,
     summed,
 )
-from torch_xlaplugin._lowering.registry import aten, lowers
-from torch_xlaplugin._lowering.specs import cast, widened
 
 Dims = list[int] | int | None
 Out = ShapeDtypeStruct

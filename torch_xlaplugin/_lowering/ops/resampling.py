@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from torch_xlaplugin._lowering.frontend.registry import aten, lowers
+from torch_xlaplugin._lowering.ir.specs import NotLowerable
 from torch_xlaplugin._lowering.ops._common import along, is_inexact
-from torch_xlaplugin._lowering.registry import aten, lowers
-from torch_xlaplugin._lowering.specs import NotLowerable
 
 Ints = list[int]
 Factor = float | None

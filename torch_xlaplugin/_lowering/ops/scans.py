@@ -7,8 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from torch_xlaplugin._lowering.frontend.registry import aten, lowers
 from torch_xlaplugin._lowering.ops._common import axis_of
-from torch_xlaplugin._lowering.registry import aten, lowers
 
 
 def _register_extreme(op: Any, reaches: Callable[[Array, Array], Array]) -> None:

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from torch_xlaplugin._lowering.checks import require
+from torch_xlaplugin._lowering.frontend.registry import Scalar, aten, lowers
+from torch_xlaplugin._lowering.ir.checks import require
+from torch_xlaplugin._lowering.ir.specs import NotLowerable
 from torch_xlaplugin._lowering.ops.indexing import put, take
-from torch_xlaplugin._lowering.registry import Scalar, aten, lowers
-from torch_xlaplugin._lowering.specs import NotLowerable
 
 # How `put` combines, and what an empty segment gives.
 _REDUCTIONS = {

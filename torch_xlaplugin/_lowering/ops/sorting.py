@@ -5,10 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from torch_xlaplugin._lowering import bounds
-from torch_xlaplugin._lowering.checks import checked_index
+from torch_xlaplugin._lowering.frontend.registry import Scalar, aten, lowers
+from torch_xlaplugin._lowering.ir import bounds
+from torch_xlaplugin._lowering.ir.checks import checked_index
 from torch_xlaplugin._lowering.ops._common import axis_of, counting_dtype, is_inexact
-from torch_xlaplugin._lowering.registry import Scalar, aten, lowers
 
 Pair = tuple[Array, Array]
 

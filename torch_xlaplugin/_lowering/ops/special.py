@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy import special
 
-from torch_xlaplugin._lowering.registry import Scalar, aten, elementwise
+from torch_xlaplugin._lowering.frontend.registry import Scalar, aten, elementwise
 
 
 @elementwise(aten.lgamma)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
-from torch_xlaplugin._lowering.checks import require
-from torch_xlaplugin._lowering.registry import aten, infers, lowers, rewrites
+from torch_xlaplugin._lowering.frontend.registry import aten, infers, lowers, rewrites
+from torch_xlaplugin._lowering.ir.checks import require
 
 # Factorisations lose their orthogonality in TF32 or bfloat16 products.
 _product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)

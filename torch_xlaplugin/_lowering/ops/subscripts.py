@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import torch
 from jax import Array
 
-from torch_xlaplugin._lowering.checks import checked_index, require
+from torch_xlaplugin._lowering.frontend.registry import aten, lowers, rewrites
+from torch_xlaplugin._lowering.ir.checks import checked_index, require
+from torch_xlaplugin._lowering.ir.specs import NotLowerable, Operand, cast
 from torch_xlaplugin._lowering.ops._common import counting_dtype
 from torch_xlaplugin._lowering.ops.indexing import put, take
-from torch_xlaplugin._lowering.registry import aten, lowers, rewrites
-from torch_xlaplugin._lowering.specs import NotLowerable, Operand, cast
 
 _MASKS = (torch.bool, torch.uint8)
 

@@ -9,9 +9,8 @@ from jax import Array, lax
 
 from torch_xlaplugin._lowering import packing
 from torch_xlaplugin._lowering.barrier import barrier
-from torch_xlaplugin._lowering.ops import _small_tensors
+from torch_xlaplugin._lowering.frontend.registry import Scalar, aten, infers, lowers
 from torch_xlaplugin._lowering.ops.arithmetic import lerp
-from torch_xlaplugin._lowering.registry import Scalar, aten, infers, lowers
 from torch_xlaplugin._lowering.selection import replaceable
 
 Arrays = list[Array]
@@ -109,13 +108,13 @@ def _register_adam(operator: Any, decoupled: bool) -> None:
             """One small kernel makes them. Otherwise each GPU thread might, in float64."""
             return packing.elements(lax.optimization_barrier(numbers.astype(dtype)))
 
-        columns = [params, grads, means, squares, *[peaks] * amsgrad]
-        items = [
-            _small_tensors.Item(row, rounded(row[0].dtype)[i : 2 * len(params) : len(params)])
-            for i, row in enumerate(map(list, zip(*columns, strict=True)))
-        ]
-        step = functools.partial(_adam_step, decoupled=decoupled, maximize=maximize)
-        rows = _small_tensors.each(step, items, lambda dtype: rounded(dtype)[-len(shared) :])
+        rows = []
+        for i, row in enumerate(
+            zip(params, grads, means, squares, *[peaks] * amsgrad, strict=True)
+        ):
+            each = rounded(row[0].dtype)
+            own = each[i], each[i + len(params)]
+            rows.append(_adam_step(row, own, each[-len(shared) :], decoupled, maximize))
         new = [list(column) for column in zip(*rows, strict=True)]
         return (
             _unless(skipped, params, new[0]),

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from torch_xlaplugin._lowering.registry import Precision, aten, lowers
+from torch_xlaplugin._lowering.frontend.registry import Precision, aten, lowers
 
 
 @lowers(aten._trilinear, promote="widen")

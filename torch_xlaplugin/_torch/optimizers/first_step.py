@@ -11,8 +11,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._dry_run import hollow
-from torch_xlaplugin._lowering.specs import Layout
+from torch_xlaplugin._dry_run import shapes_only
+from torch_xlaplugin._lowering.ir.specs import Layout
 from torch_xlaplugin._runtime import placements
 from torch_xlaplugin._torch.optimizers import adam, sgd, step_counts
 
@@ -24,8 +24,10 @@ _SGDS = torch.optim.SGD, sgd.SGD
 def _zeros_like(tensor: torch.Tensor) -> torch.Tensor:
     if isinstance(tensor, DTensor):
         return DTensor(_zeros_like(tensor.to_local()), tensor._spec, requires_grad=False)
-    if hollow.is_in_use and not placements.is_spmd():  # The model may be larger than this machine.
-        _C.assign(made := torch.empty_like(tensor), hollow.zeros(Layout.of(tensor).spec))
+    if (
+        shapes_only.is_in_use and not placements.is_spmd()
+    ):  # The model may be larger than this machine.
+        _C.assign(made := torch.empty_like(tensor), shapes_only.zeros(Layout.of(tensor).spec))
         return made
     return torch.empty_like(tensor).copy_(torch.zeros((), dtype=tensor.dtype, device="cpu"))
 
@@ -42,7 +44,7 @@ def _initial_state(optimizer: torch.optim.Optimizer, group: Any, param: torch.Te
     return {"step": step, **moments}
 
 
-def before_step(optimizer: torch.optim.Optimizer) -> None:
+def make_state(optimizer: torch.optim.Optimizer) -> None:
     if optimizer.state or type(optimizer) not in _ADAMS + _SGDS:
         return
     for group in optimizer.param_groups:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torch_xlaplugin._executor import executor
+from torch_xlaplugin._executor.executor import executor
 
 # For each scaler, how many errors the executor had raised at its last `scale`.
 _seen: weakref.WeakKeyDictionary[torch.amp.GradScaler, int] = weakref.WeakKeyDictionary()
@@ -18,7 +18,7 @@ _seen: weakref.WeakKeyDictionary[torch.amp.GradScaler, int] = weakref.WeakKeyDic
 
 def scale(theirs: Callable[..., Any], scaler: torch.amp.GradScaler, outputs: Any) -> Any:
     if scaler.is_enabled() and not torch.compiler.is_compiling():
-        count = executor.errors_raised()
+        count = executor.flight.raised
         if _seen.get(scaler, count) != count:
             scaler._per_optimizer_states.clear()
         _seen[scaler] = count

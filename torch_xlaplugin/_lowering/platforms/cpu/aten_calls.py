@@ -1,15 +1,14 @@
 """An operator with no lowering, as a call of its CPU kernel from inside the program."""
 
-import re
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
-from torch_xlaplugin._lowering import checks, inference
-from torch_xlaplugin._lowering.call import Body, Results, Values, Write
-from torch_xlaplugin._lowering.platforms.cpu import kernels
-from torch_xlaplugin._lowering.specs import (
+from torch_xlaplugin._lowering.frontend import inference, schemas
+from torch_xlaplugin._lowering.ir import checks
+from torch_xlaplugin._lowering.ir.call import Body, Results, Values, Write
+from torch_xlaplugin._lowering.ir.specs import (
     JAX_DTYPES,
     Argument,
     Arguments,
@@ -21,30 +20,10 @@ from torch_xlaplugin._lowering.specs import (
     leaves,
     map_leaves,
 )
-
-# Set when the runtime starts, if programs run on the CPU.
-is_available = False
+from torch_xlaplugin._lowering.platforms.cpu import kernels
 
 # The kernel's own words are added when it is reported.
 FAILED = "failed in its CPU kernel"
-
-_TYPES = re.compile(r"(Optional\[|List\[)*(Tensor|int|float|bool|number|str|Device)\]*")
-
-
-def suits(op: OpOverload) -> bool:
-    """Whether its kernel is C++, and does nothing but give or change tensors."""
-    schema = op._schema
-    name = op.name().replace("::", "/")
-    return (
-        torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CPU")
-        and not any(key.startswith(f"{name}/CPU") for key in torch.library._impls)
-        and torch.Tag.nondeterministic_seeded not in op.tags
-        and (bool(schema.returns) or schema.is_mutable)
-        and all(_TYPES.fullmatch(str(argument.type)) for argument in schema.arguments)
-        and all("List" not in str(a.type) and not a.is_out for a in schema.arguments if a.is_write)
-        and all(str(value.type) in ("Tensor", "List[Tensor]") for value in schema.returns)
-        and all(value.is_write or not value.alias_info for value in schema.returns)
-    )
 
 
 def _check(item: Argument) -> None:
@@ -56,7 +35,7 @@ def _check(item: Argument) -> None:
 
 def body(op: OpOverload, arguments: Arguments) -> Body:
     """Raises as `builder.build` does. A Meta or fake kernel has to give the shapes."""
-    if not (is_available and suits(op)):
+    if not schemas.is_plain_kernel(op):
         raise NotLowerable(f"{op} cannot be called inside a program")
     for item in leaves(arguments):
         _check(item)

@@ -1,4 +1,4 @@
-"""Attention on the CPU, by ATen's flash kernel or our own for short sequences."""
+"""Attention on the CPU, by ATen's flash kernel."""
 
 import math
 from collections.abc import Sequence
@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import torch
 from jax import Array, ShapeDtypeStruct
 
-from torch_xlaplugin._base import processor, threads
+from torch_xlaplugin._base import threads
+from torch_xlaplugin._lowering.frontend.registry import aten
+from torch_xlaplugin._lowering.ir.specs import cast, widened
 from torch_xlaplugin._lowering.ops.attention import Attention, attend, attend_backward
 from torch_xlaplugin._lowering.platforms.cpu import kernels
-from torch_xlaplugin._lowering.registry import aten
 from torch_xlaplugin._lowering.selection import replaces
-from torch_xlaplugin._lowering.specs import cast, widened
 
 # With fewer scores than this, XLA's fused loops cost less than a call into ATen.
 _MIN_SCORES_FOR_ATEN = 1 << 17
@@ -21,31 +21,11 @@ _MIN_SCORES_FOR_ATEN = 1 << 17
 # Projections leave the heads inside the positions, and ATen's kernel takes any strides.
 _HEADS_INSIDE = (0, 2, 1, 3)
 
-# Past these sizes ATen's kernel is faster than ours.
-_MAX_SHORT_CAUSAL_KEYS = 1024
-_MAX_SHORT_KEY_NUMBERS = 1 << 14
-_SHORT_BLOCK = 16
-
-_OWN = torch.ops.xlaplugin
-
 
 def _is_large(q: Array, k: Array, mask: Sequence[Array], how: Attention) -> bool:
     scores = math.prod(q.shape[:3]) * k.shape[2] if q.dtype.itemsize > 1 else 0
     has_every_key = not mask or mask[0].shape[-1] == k.shape[2]
     return scores >= _MIN_SCORES_FOR_ATEN and has_every_key and not how.dropout
-
-
-def _is_short(q: Array, k: Array, mask: Sequence[Array], how: Attention) -> bool:
-    """Whether csrc/kernels/short_attention.cpp takes it."""
-    (queries, features), keys = q.shape[2:], k.shape[2]
-    fits = widened(q.dtype) == jnp.float32 and features % _SHORT_BLOCK == 0 and not mask
-    if how.causal:
-        fits &= queries == keys and how.scale > 0  # ATen scales its mask as well.
-        pays = keys <= _MAX_SHORT_CAUSAL_KEYS
-    else:
-        pays = keys * features <= _MAX_SHORT_KEY_NUMBERS
-    pays &= queries >= _SHORT_BLOCK and _is_large(q, k, mask, how)
-    return fits and pays and processor.stops_at_avx2()
 
 
 def _call(
@@ -69,39 +49,20 @@ def _call(
     return kernels.call_aten(op, [*arguments, 0.0, how.causal, additive, how.scale], wanted, slices)
 
 
-def _register(name: str, suits: Any, forward_op: Any, backward_op: Any) -> None:
-    """`backward_op` takes the dtype that the kernel computes in."""
-
-    @replaces(attend, "cpu", name, when=lambda *x, how: suits(*x[:2], x[4:], how))
-    def forward(*operands: Array, how: Attention) -> list[Array]:
-        q = operands[0]
-        results = [q, ShapeDtypeStruct(q.shape[:3], q.dtype)]
-        y, log_total = _call(forward_op, operands[:3], results, operands[4:], how)
-        return [cast(y, q.dtype), log_total]
-
-    @replaces(attend_backward, "cpu", name, when=lambda *x, how: suits(*x[1:3], x[7:], how))
-    def backward(*operands: Array, how: Attention) -> list[Array]:
-        dtype = operands[1].dtype
-        op = backward_op(widened(dtype))
-        gradients = _call(op, operands[:6], list(operands[1:4]), operands[7:], how)
-        return [cast(gradient, dtype) for gradient in gradients]
+@replaces(attend, "cpu", "aten_attention", when=lambda *x, how: _is_large(x[0], x[1], x[4:], how))
+def _forward(*operands: Array, how: Attention) -> list[Array]:
+    q, op = operands[0], aten._scaled_dot_product_flash_attention_for_cpu.default
+    results = [q, ShapeDtypeStruct(q.shape[:3], q.dtype)]
+    y, log_total = _call(op, operands[:3], results, operands[4:], how)
+    return [cast(y, q.dtype), log_total]
 
 
-def _flash_backward(dtype: Any) -> Any:
-    if dtype == jnp.float32:
-        return _OWN.skipping_attention_backward.default
-    return aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-
-
-_register(
-    "short_attention",
-    _is_short,
-    _OWN.short_attention.default,
-    lambda _: _OWN.short_attention_backward.default,
+@replaces(
+    attend_backward, "cpu", "aten_attention", when=lambda *x, how: _is_large(x[1], x[2], x[7:], how)
 )
-_register(
-    "aten_attention",
-    _is_large,
-    aten._scaled_dot_product_flash_attention_for_cpu.default,
-    _flash_backward,
-)
+def _backward(*operands: Array, how: Attention) -> list[Array]:
+    dtype, op = operands[1].dtype, aten._scaled_dot_product_flash_attention_for_cpu_backward
+    if widened(dtype) == jnp.float32:
+        op = torch.ops.xlaplugin.skipping_attention_backward
+    gradients = _call(op.default, operands[:6], list(operands[1:4]), operands[7:], how)
+    return [cast(gradient, dtype) for gradient in gradients]

@@ -11,23 +11,18 @@ import torch
 from jax import Array, ShapeDtypeStruct, lax
 
 from torch_xlaplugin._base import threads
+from torch_xlaplugin._lowering.frontend.registry import Precision, aten
+from torch_xlaplugin._lowering.ir.specs import cast, widened
 from torch_xlaplugin._lowering.ops._common import expand
 from torch_xlaplugin._lowering.ops.convolution import Window, convolve, convolve_backward
 from torch_xlaplugin._lowering.platforms.cpu import kernels
-from torch_xlaplugin._lowering.platforms.cpu.products import product_by_aten
-from torch_xlaplugin._lowering.registry import Precision, aten
+from torch_xlaplugin._lowering.platforms.cpu.matmul import matmul_by_aten
 from torch_xlaplugin._lowering.selection import replaces
-from torch_xlaplugin._lowering.specs import cast, widened
 
 _OWN = torch.ops.xlaplugin
 
-# Of one image. With fewer, its product is too narrow.
-_MIN_POSITIONS = 64
 # Of all the windows over one input channel. With more, the work is a matrix product's.
 _MAX_TAPS = 1024
-_MIN_CHANNELS = 8
-_MIN_TILES = 16
-_MAX_SMALL_PLANE = 256
 
 Shape = tuple[int, ...]
 
@@ -75,63 +70,10 @@ class ByAten(NamedTuple):
         return [gradient(0, None, 1, 1), gradient(1, 1, None, 0)]
 
 
-class Winograd(NamedTuple):
-    """csrc/kernels/winograd.cpp. Threads share out the images or the filters, whichever is more."""
-
-    padding: list[int]
-
-    def _by_batch(self, x: Array, weight: Array) -> bool:
-        return len(x) >= threads.count() and x.size > weight.size
-
-    def _convolve(self, x: Array, weight: Array, transposed: bool) -> Array:
-        window = Window([1, 1], self.padding, [1, 1], transposed, [0, 0], 1)
-        like = ShapeDtypeStruct(_output_shape(x, weight, window), x.dtype)
-        of_x, of_weight, of_y = (
-            (0, None, 0) if self._by_batch(x, weight) else (None, int(transposed), 1)
-        )
-        operands = kernels.operand(x, of_x), kernels.operand(weight, of_weight)
-        (y,) = kernels.call_aten(
-            _OWN.winograd.default,
-            [*operands, self.padding, transposed],
-            {0: kernels.result(like, of_y)},
-            min(like.shape[of_y], threads.count()),
-        )
-        return cast(y, x.dtype)
-
-    def forward(self, x: Array, weight: Array) -> list[Array]:
-        return [self._convolve(x, weight, False)]
-
-    def backward(self, grad: Array, x: Array, weight: Array) -> list[Array]:
-        of_grad, of_x, of_weight = (0, 0, None) if self._by_batch(x, weight) else (1, None, 0)
-        (total,) = kernels.call_aten(
-            _OWN.winograd_weight_grad.default,
-            [kernels.operand(grad, of_grad), kernels.operand(x, of_x), self.padding],
-            {0: kernels.result(weight, of_weight)},
-            min(grad.shape[of_grad], threads.count()),
-        )
-        return [self._convolve(grad, weight, True), cast(total, x.dtype)]
-
-
-def _winograd(x: Array, weight: Array, window: Window, shape: Shape) -> Winograd | None:
-    """Tiles that hang over the edge are wasted, and few tiles do not pay for the weight's terms."""
-    is_plain = window.groups == 1 and not window.transposed and weight.shape[2:] == (3, 3)
-    if not is_plain or {*window.stride, *window.dilation} != {1} or max(window.padding) > 2:
-        return None
-    tiles = shape[0] * math.prod((size + 1) // 2 for size in shape[2:])
-    pays = (
-        kernels.for_products(x.dtype) == jnp.float32
-        and min(weight.shape[:2]) >= _MIN_CHANNELS
-        and min(shape[2:]) > 1
-        and tiles >= _MIN_TILES
-    )
-    return Winograd(expand(window.padding, 2)) if pays else None
-
-
 class Depthwise(NamedTuple):
-    """csrc/kernels/depthwise.cpp or channelwise.cpp. A sequence is a plane of one row."""
+    """csrc/cpu/depthwise.cpp. A sequence is a plane of one row."""
 
     window: Window
-    kernel: str
 
     def _call(
         self, suffix: str, like: Any, split: int | None, *operands: tuple[Array, int | None]
@@ -148,7 +90,7 @@ class Depthwise(NamedTuple):
 
         arguments = [kernels.operand(x.reshape(planar(x.shape)), dim) for x, dim in operands]
         results = {0: kernels.result(ShapeDtypeStruct(planar(like.shape), like.dtype), split)}
-        op = getattr(_OWN, self.kernel + suffix).default
+        op = getattr(_OWN, "depthwise" + suffix).default
         (y,) = kernels.call_aten(op, [*arguments, window], results, len(operands[0][0]))
         return cast(y.reshape(like.shape), like.dtype)
 
@@ -163,35 +105,7 @@ class Depthwise(NamedTuple):
         ]
 
 
-class Pointwise:
-    """A window of one position is a product for each image, with nothing reordered."""
-
-    def _times(self, matrix: Array, x: Array) -> Array:
-        flat = x.reshape(*x.shape[:2], -1)
-        like = ShapeDtypeStruct((len(x), len(matrix), flat.shape[2]), x.dtype)
-        operands = [kernels.factor(matrix), kernels.factor(flat, 0)]
-        (y,) = kernels.call_aten(aten.matmul.out, operands, {0: kernels.product(like, 0)}, len(x))
-        return cast(y.reshape(len(x), -1, *x.shape[2:]), x.dtype)
-
-    def forward(self, x: Array, weight: Array) -> list[Array]:
-        return [self._times(weight.reshape(weight.shape[:2]), x)]
-
-    def backward(self, grad: Array, x: Array, weight: Array) -> list[Array]:
-        left, right = (v.reshape(*v.shape[:2], -1) for v in (grad, x))
-        matrix = weight.reshape(weight.shape[:2])
-        # In float32, since it adds the images one by one. With a beta of 0 the weight is unread.
-        operands = (
-            kernels.operand(matrix),
-            kernels.operand(left, 0),
-            kernels.operand(right.mT, 0, (0, 2, 1)),
-        )
-        (total,) = kernels.call_aten(
-            aten.addbmm.default, [*operands, 0, 1], {0: kernels.result(matrix)}, len(x)
-        )
-        return [self._times(matrix.T, grad), cast(total.reshape(weight.shape), x.dtype)]
-
-
-class ByProduct(NamedTuple):
+class ByMatmul(NamedTuple):
     """One matrix product with the weight as it lies. oneDNN would reorder it at every call.
 
     The batch goes innermost, so that each tap of the window is a copy of long runs.
@@ -215,14 +129,14 @@ class ByProduct(NamedTuple):
 
     def forward(self, x: Array, weight: Array) -> list[Array]:
         batch, channels, *counts = _output_shape(x, weight, self.window)
-        y = product_by_aten(weight.reshape(channels, -1), self._columns(x, weight, tuple(counts)))
+        y = matmul_by_aten(weight.reshape(channels, -1), self._columns(x, weight, tuple(counts)))
         return [cast(jnp.moveaxis(y.reshape(channels, *counts, batch), -1, 0), x.dtype)]
 
     def backward(self, grad: Array, x: Array, weight: Array) -> list[Array]:
         counts, padding = grad.shape[2:], expand(self.window.padding, x.ndim - 2)
         flat = jnp.moveaxis(grad, 0, -1).reshape(weight.shape[0], -1)
-        of_weight = product_by_aten(flat, self._columns(x, weight, counts).T, (False, True))
-        columns = product_by_aten(weight.reshape(len(flat), -1).T, flat, (True, False))
+        of_weight = matmul_by_aten(flat, self._columns(x, weight, counts).T, (False, True))
+        columns = matmul_by_aten(weight.reshape(len(flat), -1).T, flat, (True, False))
         columns = columns.reshape(x.shape[1], -1, *counts, x.shape[0])
 
         def returned(index: int, tap: list[tuple[int, int, int]]) -> Array:
@@ -242,40 +156,22 @@ class ByProduct(NamedTuple):
 
 
 def _depthwise(x: Array, weight: Array, window: Window, shape: Shape) -> Depthwise | None:
-    is_one_each = weight.shape[0] == window.groups
-    is_light = is_one_each or weight.size <= _MAX_TAPS * window.groups
+    is_light = weight.shape[0] == window.groups or weight.size <= _MAX_TAPS * window.groups
     is_planar = x.ndim <= 4 and widened(x.dtype) == jnp.float32 and not window.transposed
-    if not (weight.shape[1] == 1 and is_light and is_planar):
-        return None
-    are_small = window.groups >= _MIN_CHANNELS and math.prod(shape[2:]) <= _MAX_SMALL_PLANE
-    return Depthwise(window, "channelwise" if is_one_each and are_small else "depthwise")
+    return Depthwise(window) if weight.shape[1] == 1 and is_light and is_planar else None
 
 
-def _is_plain(weight: Array, window: Window) -> bool:
-    return window.groups == 1 and not window.transposed and math.prod(weight.shape[2:]) <= 27
-
-
-def _by_product(x: Array, weight: Array, window: Window, shape: Shape) -> ByProduct | None:
+def _by_matmul(x: Array, weight: Array, window: Window, shape: Shape) -> ByMatmul | None:
     """With fewer positions than output channels, the weight is larger than its columns."""
     pays = math.prod(shape) // shape[1] <= shape[1]
-    return ByProduct(window) if pays and _is_plain(weight, window) else None
+    is_plain = window.groups == 1 and not window.transposed and math.prod(weight.shape[2:]) <= 27
+    return ByMatmul(window) if pays and is_plain else None
 
 
-def _pointwise(x: Array, weight: Array, window: Window, shape: Shape) -> Pointwise | None:
-    is_one_tap = {*weight.shape[2:], *window.stride} == {1} and not any(window.padding)
-    pays = shape[0] >= threads.count() and math.prod(shape[2:]) >= _MIN_POSITIONS
-    return Pointwise() if pays and is_one_tap and _is_plain(weight, window) else None
-
-
-def _register(
-    name: str, make: Callable[[Array, Array, Window, Shape], Any], is_exact: bool = True
-) -> None:
-    """One that is not exact is for half precision, or for a user who has allowed less."""
-
+def _register(name: str, make: Callable[[Array, Array, Window, Shape], Any]) -> None:
     def method(*operands: Array, window: Window, precision: Precision) -> Any:
         x, weight = operands[-2:]
         suits = x.size and weight.size and jnp.issubdtype(x.dtype, jnp.floating)
-        suits = suits and (is_exact or precision.is_relaxed or x.dtype.itemsize < 4)
         return suits and make(x, weight, window, _output_shape(x, weight, window))
 
     @replaces(convolve, "cpu", name, when=method)
@@ -288,7 +184,5 @@ def _register(
 
 
 _register("depthwise_convolution", _depthwise)
-_register("winograd_convolution", _winograd, is_exact=False)
-_register("convolution_by_matmul", _by_product)
-_register("pointwise_convolution", _pointwise)
+_register("convolution_by_matmul", _by_matmul)
 _register("aten_convolution", lambda x, weight, window, shape: ByAten(window))

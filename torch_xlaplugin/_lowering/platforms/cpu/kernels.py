@@ -13,11 +13,9 @@ from torch._ops import OpOverload
 
 from torch_xlaplugin._base import processor
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._lowering.specs import TORCH_DTYPES, cast, widened
+from torch_xlaplugin._lowering.ir.specs import TORCH_DTYPES, cast, widened
 
 _NONE, _TENSOR, _INT, _FLOAT, _BOOL, _LIST, _TEXT, _DEVICE = range(8)
-
-MIN_ELEMENTS_FOR_A_THREAD = 1 << 16
 
 
 def handler(name: str) -> str:
@@ -119,15 +117,15 @@ def result(like: Any, split: int | None = None, order: Sequence[int] | None = No
     return Stored(ShapeDtypeStruct(like.shape, widened(like.dtype)), split, order)
 
 
-def for_products(dtype: Any) -> np.dtype:
+def matmul_dtype(dtype: Any) -> np.dtype:
     return dtype if dtype == jnp.bfloat16 and processor.has_bfloat16() else widened(dtype)
 
 
 def factor(x: Array, split: int | None = None, order: Sequence[int] | None = None) -> Stored:
     """An `operand` of a product or convolution, which stays bfloat16 where that is faster."""
-    return Stored(cast(x, for_products(x.dtype)), split, order)
+    return Stored(cast(x, matmul_dtype(x.dtype)), split, order)
 
 
 def product(like: Any, split: int | None = None, order: Sequence[int] | None = None) -> Stored:
     """A `result` of such factors."""
-    return Stored(ShapeDtypeStruct(like.shape, for_products(like.dtype)), split, order)
+    return Stored(ShapeDtypeStruct(like.shape, matmul_dtype(like.dtype)), split, order)

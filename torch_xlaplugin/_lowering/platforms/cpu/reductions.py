@@ -1,4 +1,4 @@
-"""Sums down columns, and the gradients of norms and pools, which XLA:CPU is slow at."""
+"""Sums down columns, and the gradient of a max pool, which XLA:CPU is slow at."""
 
 import math
 from collections.abc import Sequence
@@ -7,15 +7,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
-from torch_xlaplugin._lowering.ops._common import MAX_SMALL_SUM, summed
-from torch_xlaplugin._lowering.ops.normalization import channel_sums, layer_norm_gradients
+from torch_xlaplugin._lowering.frontend.registry import aten
+from torch_xlaplugin._lowering.ops._common import summed
 from torch_xlaplugin._lowering.ops.pooling import max_pool_gradient
+from torch_xlaplugin._lowering.passes.rounding_guards import MAX_SMALL_SUM
 from torch_xlaplugin._lowering.platforms.cpu import kernels
-from torch_xlaplugin._lowering.registry import aten
 from torch_xlaplugin._lowering.selection import replaces
 
-# XLA:CPU stores the operand of a sum before it sums; ATen needs one pass.
-_MIN_NORM_ELEMENTS = 1 << 15
+_MIN_ELEMENTS_FOR_A_THREAD = 1 << 16
 
 # XLA:CPU neither vectorises a scatter nor spreads it over threads.
 _MIN_POOL_ELEMENTS = 1 << 13
@@ -37,43 +36,9 @@ def _column_sums(x: Array, *, axes: Sequence[int]) -> Array:
     like = ShapeDtypeStruct([x.size // rows], x.dtype)
     split = 1 if like.size >= rows else 0
     arguments = [kernels.operand(x.reshape(rows, -1), split), [0], False, None]
-    slices = min(max(rows, like.size), x.size // kernels.MIN_ELEMENTS_FOR_A_THREAD)
+    slices = min(max(rows, like.size), x.size // _MIN_ELEMENTS_FOR_A_THREAD)
     results = {0: kernels.result(like, 0 if split else None)}
     return kernels.call_aten(aten.sum.dim_IntList, arguments, results, slices)[0].reshape(shape)
-
-
-def _suits_layer_norm(grad: Array, *others: Array) -> bool:
-    return grad.size >= _MIN_NORM_ELEMENTS and {x.dtype for x in others} == {grad.dtype}
-
-
-@replaces(layer_norm_gradients, "cpu", "layer_norm_backward", when=_suits_layer_norm)
-def _layer_norm(grad: Array, x: Array, mean: Array, scale: Array, weight: Array) -> list[Array]:
-    rows = [kernels.operand(v.reshape(mean.size, -1), 0) for v in (grad, x, mean, scale)]
-    flat = kernels.operand(weight.ravel())
-    shared = kernels.result(flat.array)
-    of_input, *sums = kernels.call_aten(
-        aten.native_layer_norm_backward.default,
-        [*rows[:2], [weight.size], *rows[2:], flat, flat, [True] * 3],
-        {0: kernels.result(rows[1].array, 0), 1: shared, 2: shared},
-        min(mean.size, x.size // kernels.MIN_ELEMENTS_FOR_A_THREAD),
-    )
-    return [of_input.reshape(x.shape), *(each.reshape(weight.shape) for each in sums)]
-
-
-def _suits_batch_norm(grad: Array, *_: Array) -> bool:
-    return grad.size >= _MIN_NORM_ELEMENTS and math.prod(grad.shape[2:]) >= 16
-
-
-@replaces(channel_sums, "cpu", "batch_norm_backward", when=_suits_batch_norm)
-def _batch_norm(grad: Array, x: Array, mean: Array, scale: Array) -> list[Array]:
-    tensors = kernels.operand(grad, 0), kernels.operand(x, 0), None, None, None
-    saved = kernels.operand(mean), kernels.operand(scale)
-    return kernels.call_aten(
-        aten.native_batch_norm_backward.default,
-        [*tensors, *saved, True, 0.0, [False, True, True]],
-        {1: kernels.result(mean), 2: kernels.result(mean)},
-        len(x),
-    )
 
 
 def _suits_pool(grad: Array, x: Array, where: Array, **_: Any) -> bool:

@@ -13,11 +13,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from torch_xlaplugin._lowering.ir.specs import cast
 from torch_xlaplugin._lowering.ops.attention import Attention, attend, attend_backward
 from torch_xlaplugin._lowering.ops.random import survivors
 from torch_xlaplugin._lowering.platforms.cuda import cudnn
 from torch_xlaplugin._lowering.selection import replaces
-from torch_xlaplugin._lowering.specs import cast
 
 # Projections leave the heads inside the positions, so this transpose moves nothing.
 _HEADS_INSIDE = (0, 2, 1, 3)

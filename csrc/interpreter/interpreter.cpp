@@ -1,0 +1,232 @@
+#include "interpreter/interpreter.h"
+
+#include <ATen/EmptyTensor.h>
+
+#include "aten/description.h"
+#include "aten/host.h"
+#include "aten/on_host.h"
+
+namespace xlaplugin {
+namespace {
+
+using Tensors = c10::SmallVector<at::Tensor, 4>;
+
+struct Step {
+  const std::shared_ptr<const Signature>& signature;
+  c10::ArrayRef<int32_t> operands;
+  c10::ArrayRef<int64_t> scalars;
+};
+
+at::Tensor empty(c10::ScalarType dtype, c10::IntArrayRef sizes) {
+  return at::detail::empty_cpu(sizes, dtype);
+}
+
+// Memory that a kernel may write to.
+at::Tensor own(at::Tensor tensor) { return is_sole_owner(tensor) ? tensor : tensor.clone(); }
+
+// Reads one of the layouts in the `access` of a signature. See `signature_of` in trace/cell.cpp.
+Layout next_layout(const int64_t*& word) {
+  auto dtype = static_cast<c10::ScalarType>(*word++);
+  const int64_t* sizes = word + 1;
+  const int64_t* strides = sizes + *word;
+  word = strides + *word;
+  return {dtype, {sizes, strides}, {strides, word}};
+}
+
+at::Tensor access(const Step& step, Tensors operands) {
+  const Key& words = step.signature->access;
+  if (words[0] == kRestore) return std::move(operands[0]);
+  if (words[0] == kEither) return std::move(operands[0]);
+  const int64_t* word = words.data() + 4;
+  Layout view = next_layout(word);
+  if (words[0] == kBlank) return empty(view.dtype, view.sizes).zero_();
+  Layout layout = next_layout(word);
+  at::Tensor base = laid_out(operands[0], layout);
+  operands[0].reset();
+  if (words[0] == kWrite) base = own(std::move(base));
+  at::Tensor part = tensor_over(base.storage(), {view.dtype, view.sizes, view.strides,
+                                                 step.scalars[0], words[1] != 0, words[2] != 0});
+  if (words[0] == kRead) return part.resolve_conj().resolve_neg();
+  for (int64_t dim = 0; dim < part.dim(); ++dim) {
+    if (part.stride(dim) != 0) continue;  // Otherwise all along it get the same value.
+    part = part.narrow(dim, 0, 1);
+    operands[1] = operands[1].narrow(dim, 0, 1);
+  }
+  part.copy_(operands[1]);
+  return base;
+}
+
+// The results as the plan has them, or none if the kernel's differ.
+std::optional<Tensors> by_kernel(const Step& step, Tensors& read) {
+  const Plan& plan = *step.signature->plan;
+  const Description& call = *plan.description;
+  // A factory such as `ones_like` looks only at the shape of its operand.
+  if (!(plan.has_all_operands || plan.reads.empty()) || !call.may_run()) return std::nullopt;
+  c10::SmallVector<at::Tensor, 8> operands(call.operands.size());
+  for (size_t i = 0; i < read.size(); ++i) {
+    at::Tensor& operand = operands[plan.reads[i]] = std::move(read[i]);
+    // A copy into another layout has no node, and some kernels count on their caller's.
+    const Layout& layout = call.operands[plan.reads[i]];
+    if (covers(whole(layout), operand.nbytes())) operand = laid_out(operand, layout);
+  }
+  for (const auto& [operand, resize] : plan.writes) {
+    at::Tensor& target = operands[operand];
+    const Layout& layout = resize ? *resize : call.operands[operand];
+    target =
+        target.defined() && !resize ? own(std::move(target)) : empty(layout.dtype, layout.sizes);
+  }
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (!operands[i].defined()) operands[i] = empty(call.operands[i].dtype, call.operands[i].sizes);
+  }
+  Stack stack = call.arguments(operands, step.scalars, c10::kCPU);
+  if (!call.run(stack, [&] { return plan.random ? step.scalars.back() : 0; })) {
+    for (size_t i = 0; i < read.size(); ++i) read[i] = std::move(operands[plan.reads[i]]);
+    return std::nullopt;
+  }
+
+  using Kind = Plan::Return::Kind;
+  auto given = fresh_results(call.op.schema(), stack);
+  auto next = given.begin();
+  Tensors results;
+  for (auto [kind, length] : plan.returns) {
+    next += kind == Kind::kUndefined;
+    for (int64_t count = kind == Kind::kList ? length : kind == Kind::kTensor; count > 0; --count) {
+      const Layout& layout = plan.fresh[results.size()];
+      TORCH_CHECK(next < given.end());
+      results.push_back(next->defined() ? std::move(*next)
+                                        : empty(layout.dtype, layout.sizes).zero_());
+      TORCH_CHECK(results.back().scalar_type() == layout.dtype &&
+                  results.back().sizes() == layout.sizes);
+      ++next;
+    }
+  }
+  for (const auto& write : plan.writes) results.push_back(std::move(operands[write.operand]));
+  // The kernel would have raised if a check had failed.
+  if (step.signature->effects) results.push_back(empty(c10::kBool, {}).zero_());
+  return results;
+}
+
+Tensors by_program(const Step& step, const Tensors& operands) {
+  Graph graph;
+  graph.key = {1, step.signature->id};
+  for (const at::Tensor& operand : operands) {
+    graph.key.push_back(~static_cast<int32_t>(graph.inputs.size()));
+    graph.inputs.push_back(data_of(operand));
+  }
+  graph.key.push_back(step.signature->results);
+  for (int32_t i = 0; i < step.signature->results; ++i) graph.key.push_back(i);
+  graph.key.push_back(0);
+  graph.signatures = {step.signature};
+  graph.sites = {0};
+  graph.scalars.assign(step.scalars.begin(), step.scalars.end());
+  std::vector<at::Tensor> outputs = host::run_alone(std::move(graph));
+  return {outputs.begin(), outputs.end()};
+}
+
+class Interpreter {
+ public:
+  Interpreter(const Graph& graph, bool may_compile)
+      : graph_(graph), may_compile_(may_compile), inputs_(graph.inputs.size()) {
+    const int32_t* word = graph.key.data() + 1;
+    const int64_t* scalar = graph.scalars.data();
+    size_t values = 0;
+    for (const auto& signature : graph.signatures) {
+      const Plan* plan = signature->plan.get();
+      int64_t kind = plan ? -1 : signature->access[0];
+      size_t operands = plan ? plan->reads.size() : kind == kEither ? 2 : kind;
+      size_t scalars = plan ? plan->description->first_scalars.size() + plan->random
+                            : kind == kRead || kind == kWrite;
+      // With no failure, a restore wants neither its flag nor the earlier value.
+      size_t skips = kind == kRestore ? 2 : 0;
+      steps_.push_back({signature, {word + 1 + skips, operands - skips}, {scalar, scalars}});
+      word += 1 + operands;
+      scalar += scalars;
+      values += signature->results;
+      if (signature->effects ||
+          (plan && (!plan->has_all_operands || plan->description->may_decline())))
+        may_fail_ = steps_.size();
+    }
+    outputs_ = {word + 1, static_cast<size_t>(*word)};
+    values_.resize(values);
+    for (const Step& step : steps_) {
+      for (int32_t operand : step.operands) ++slot(operand).uses;
+    }
+    for (int32_t output : outputs_) ++slot(output).uses;
+  }
+
+  std::vector<at::Tensor> run() {
+    {
+      std::lock_guard lock(trace_mutex());
+      for (size_t i = 0; i < inputs_.size(); ++i) inputs_[i].tensor = tensor_of(*graph_.inputs[i]);
+    }
+    auto value = values_.begin();
+    for (size_t index = 0; index < steps_.size(); ++index) {
+      if (index == may_fail_) take_inputs();
+      const Step& step = steps_[index];
+      Tensors operands;
+      for (int32_t operand : step.operands) operands.push_back(take(operand));
+      std::optional<Tensors> results;
+      if (!step.signature->plan) {
+        results.emplace().push_back(access(step, std::move(operands)));
+      } else if (!(results = by_kernel(step, operands))) {
+        TORCH_CHECK(may_compile_);
+        results = by_program(step, operands);
+      }
+      for (at::Tensor& result : *results) {
+        if (value->uses) value->tensor = std::move(result);
+        ++value;
+      }
+    }
+    std::vector<at::Tensor> outputs;
+    for (int32_t output : outputs_) outputs.push_back(take(output));
+    return outputs;
+  }
+
+  bool has_taken_inputs = false;
+
+ private:
+  struct Slot {
+    at::Tensor tensor;
+    int32_t uses = 0;
+  };
+
+  Slot& slot(int32_t value) { return value < 0 ? inputs_[~value] : values_[value]; }
+
+  // Its last use gets the only reference, and so may write to it.
+  at::Tensor take(int32_t value) {
+    Slot& held = slot(value);
+    return --held.uses ? held.tensor : std::move(held.tensor);
+  }
+
+  // Those that have been overwritten, once nothing is left that could fail.
+  void take_inputs() {
+    std::lock_guard lock(trace_mutex());
+    for (const auto& data : graph_.inputs) {
+      if (!data->owned || data.use_count() > 1) continue;
+      data->host = {};
+      has_taken_inputs = true;
+    }
+  }
+
+  const Graph& graph_;
+  const bool may_compile_;
+  std::vector<Step> steps_;
+  std::vector<Slot> inputs_, values_;
+  c10::ArrayRef<int32_t> outputs_;
+  size_t may_fail_ = 0;  // This many steps, from the first.
+};
+
+}  // namespace
+
+std::optional<std::vector<at::Tensor>> interpret(const Graph& graph, bool may_compile) {
+  OnHost on_host;
+  Interpreter interpreter(graph, may_compile);
+  try {
+    return interpreter.run();
+  } catch (const c10::Error&) {
+    if (interpreter.has_taken_inputs) throw;
+    return std::nullopt;
+  }
+}
+
+}  // namespace xlaplugin

@@ -1,0 +1,47 @@
+// Sends scaled_dot_product_attention to one fused operator, which torch would otherwise decompose.
+#include "ops/attention.h"
+
+#include <ATen/Context.h>
+#include <ATen/SDPBackend.h>
+#include <ATen/native/transformers/attention.h>
+
+namespace at::native {
+namespace {
+
+// The fused operator has no rule for `vmap`, and no forward or second derivative.
+bool is_transformed(const Tensor& tensor) {
+  using enum c10::DispatchKey;
+  return tensor.key_set().has(FuncTorchBatched) || tensor.key_set().has(FuncTorchGradWrapper) ||
+         tensor._fw_grad(0).defined();
+}
+
+// The decomposition stays for torch.func, for broadcast batches and masks that need a gradient, and
+// for dropout except in half precision on an accelerator. It also words the errors.
+int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                         const std::optional<Tensor>& mask, double dropout, bool is_causal,
+                         std::optional<double>, bool enable_gqa) {
+  auto fits = [&](const Tensor& tensor) {
+    return tensor.dim() == 4 && !tensor.is_nested() && !is_transformed(tensor) &&
+           tensor.sym_numel() != 0 && tensor.sym_size(0) == query.sym_size(0) &&
+           tensor.sym_size(3) == query.sym_size(3);
+  };
+  auto heads_fit = [&] {
+    return key.sym_size(1) == value.sym_size(1) && key.sym_size(2) == value.sym_size(2) &&
+           (enable_gqa ? query.sym_size(1) % key.sym_size(1) == 0
+                       : query.sym_size(1) == key.sym_size(1));
+  };
+  bool masked = mask && mask->defined();
+  bool dropout_fits = dropout == 0 || (xlaplugin::fuses_attention_dropout && dropout > 0 &&
+                                       dropout < 1 && query.element_size() == 2);
+  bool fused =
+      globalContext().userEnabledOverrideableSDP() && dropout_fits && query.is_floating_point() &&
+      fits(query) && fits(key) && fits(value) && heads_fit() &&
+      !(masked && (mask->requires_grad() || mask->dim() > 4 || is_transformed(*mask) || is_causal));
+  return static_cast<int64_t>(fused ? SDPBackend::overrideable : SDPBackend::math);
+}
+
+}  // namespace
+
+REGISTER_PRIVATEUSE1_DISPATCH(_fused_sdp_choice_stub, &choose_attention)
+
+}  // namespace at::native

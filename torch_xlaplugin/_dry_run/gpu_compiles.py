@@ -1,0 +1,90 @@
+"""Makes this process, and those that it starts, compile each program for a GPU as well."""
+
+import functools
+import itertools
+import json
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.stages import Compiled
+
+from torch_xlaplugin._base import files
+from torch_xlaplugin._dry_run import report, shapes_only, topologies
+from torch_xlaplugin._executor.compile import compiler, retries
+from torch_xlaplugin._executor.compile.targets import Sharded, Target
+from torch_xlaplugin._executor.executor import executor
+from torch_xlaplugin._lowering.ir.call import Scalars
+from torch_xlaplugin._runtime import client, platforms, world
+from torch_xlaplugin._runtime.platforms import emulation, gpus
+
+# Carries a dry run into the processes that its script starts.
+_VARIABLE = "_TORCH_XLAPLUGIN_DRY_RUN"
+# Autotuning times kernels on the device.
+_OPTIONS: dict[str, Any] = {"xla_gpu_autotune_level": 0}
+
+_numbers = itertools.count(1)
+
+
+def compile_for(
+    gpu: gpus.Gpu, target: Target, constants: Scalars, packs: Sequence[np.ndarray]
+) -> tuple[Compiled, retries.Retry | None]:
+    moved = target.on(topologies.devices(gpu, len(target.devices)))
+    lower = functools.partial(compiler.lower, moved, constants, packs)
+    options = compiler.options(moved) | _OPTIONS
+    try:
+        return lower().compile(options), None
+    except Exception as failure:
+        return retries.after(failure, platforms.CUDA, lower, options)
+
+
+class DryRun(NamedTuple):
+    gpu: str
+    computes: bool
+    folder: str  # Each process leaves a file here for each of its programs.
+    rank: int | None = None  # The only one that compiles.
+
+    def begin(self) -> None:
+        os.environ[_VARIABLE] = json.dumps(self)
+        # A GPU that happens to be here stays untouched, whatever the script asks for.
+        os.environ["JAX_PLATFORMS"] = platforms.CPU.backend
+        jax.config.update("jax_platforms", platforms.CPU.backend)
+        client.emulated = emulation.EmulatedCuda(gpus.find(self.gpu))
+        client.emulated.is_strict = False  # The GPU's own plan says whether a step fits.
+        executor.compiler.builder = self._build
+        shapes_only.is_in_use = not self.computes
+
+    def _build(self, target: Target, constants: Scalars, packs: Sequence[np.ndarray]) -> Any:
+        gpu, graph, me = gpus.find(self.gpu), target.graph, world.current()
+        runs = self.computes or shapes_only.computes_all(graph)
+        if me.size > 1 and self.rank not in (None, me.rank) and not isinstance(target, Sharded):
+            if runs:
+                return executor.compiler.build(target, constants, packs)
+            return shapes_only.Executable(target, constants, packs, shapes_only.of_graph(graph))
+        compiled, retry = compile_for(gpu, target, constants, packs)
+        executor.compiler.note_retry(retry)
+        found = report.describe(compiled, retry, compiler.name_of(graph), me.rank, graph, gpu)
+        heading = f"program {next(_numbers)}" + (f" of rank {me.rank}" if me.size > 1 else "")
+        print(report.as_text(found, heading), end="", flush=True)
+        name = f"{me.rank:06}-{time.monotonic_ns():020}-{os.getpid()}.json"
+        with files.replacing(Path(self.folder, name)) as file:
+            file.write(json.dumps(found).encode())
+        if runs:
+            return executor.compiler.build(target, constants, packs)
+        return shapes_only.Executable(
+            target, constants, packs, shapes_only.of_compiled(target, compiled)
+        )
+
+    def reports(self) -> list[report.Report]:
+        """By rank, and then in the order of their compiles."""
+        return [json.loads(path.read_bytes()) for path in sorted(Path(self.folder).glob("*.json"))]
+
+
+def resume() -> None:
+    """Joins the dry run that started this process, if one did."""
+    if settings := os.environ.get(_VARIABLE):
+        DryRun(*json.loads(settings)).begin()

@@ -1,0 +1,1 @@
+"""From a graph to an executable, and the caches of executables."""

@@ -1,0 +1,203 @@
+"""Compiled programs by graph key, and which of a graph's scalars are constants."""
+
+import functools
+import gc
+from collections import OrderedDict
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jax.stages import Compiled, Lowered
+
+from torch_xlaplugin._base import events, statistics
+from torch_xlaplugin._base.extension import _C
+from torch_xlaplugin._executor.compile import compiler, recompiles, targets
+from torch_xlaplugin._lowering.ir.call import FLOAT, INT
+from torch_xlaplugin._lowering.ir.printing import node_sites
+from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
+from torch_xlaplugin._lowering.platforms.cpu import denormals
+from torch_xlaplugin._runtime import client
+
+MAX_PROGRAMS = 512
+_LARGE_BYTES = 1 << 24
+_MAPS_FOR_A_VALUE = 6  # More than any program was seen to take.
+
+# Scalars that start to change one by one would each cost a compile. After this many, all vary.
+_MAX_REVISIONS = 3
+
+
+class RefusedError(Exception):
+    """XLA could not compile or start a program. Any other error leaves its launch to be retried."""
+
+
+class Needs(NamedTuple):
+    """The bytes of a run on each device. An output that takes an input's buffer counts as that."""
+
+    arguments: int
+    outputs: int
+    temporaries: int
+
+    @property
+    def allocated(self) -> int:
+        return self.outputs + self.temporaries
+
+
+def needs_of(executable: Compiled) -> Needs | None:
+    if not (memory := executable.memory_analysis()):
+        return None
+    outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return Needs(memory.argument_size_in_bytes, outputs, memory.temp_size_in_bytes)
+
+
+class Program:
+    """A graph compiled with some scalars as constants, for XLA to fold, and the rest as inputs."""
+
+    def __init__(
+        self,
+        target: targets.Target,
+        launch: _C.Launch,
+        earlier: "Program | None",
+        seen: np.ndarray | None,
+        builds: compiler.Compiler,
+    ) -> None:
+        """With `seen`, the scalars of some other launch, it is compiled in the background."""
+        self.target = target
+        self.graph = graph = target.graph
+        self._bits = bits = launch.scalars
+        varies = np.zeros(len(bits), bool) if seen is None else bits != seen
+        varies[graph.varying] = True
+        is_float = np.array([dtype == FLOAT for dtype in graph.scalars], bool)
+        # XLA may round otherwise with a constant, and a second run would not start with them.
+        if torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic:
+            varies |= is_float
+        self._revision: int = earlier._revision + 1 if earlier else 0
+        if earlier:
+            varies |= earlier._varies | (bits != earlier._bits) | (self._revision > _MAX_REVISIONS)
+        self._varies: np.ndarray = varies
+        self.fixed: np.ndarray = np.flatnonzero(~varies)
+        self._fixed_bits = bits[self.fixed].tobytes()
+        packs = (
+            (np.flatnonzero(varies & is_float), FLOAT),
+            (np.flatnonzero(varies & ~is_float), INT),
+        )
+        self._packs = [(indices, dtype) for indices, dtype in packs if len(indices)]
+
+        # Of the launch that it was compiled for.
+        self.constants = graph.constants(bits)
+        self.sites = node_sites(graph, launch.sites)
+        self.change: recompiles.Change | None = None  # From the nearest earlier graph.
+
+        self.runs = 0
+        self.executable: Compiled | None = None  # From its first run on.
+        packed = [indices for indices, _ in self._packs]
+        self.compiled = builds.start(target, self.constants, packed, seen is not None)
+
+    @functools.cached_property
+    def needs(self) -> Needs | None:
+        return needs_of(self.compiled.result())
+
+    @property
+    def footprint(self) -> int | None:
+        return sum(self.needs) if self.needs else None
+
+    @functools.cached_property
+    def is_large(self) -> bool:
+        """Whether each run allocates much of the host's memory."""
+        return client.platform().is_host and bool(
+            self.needs and self.needs.allocated > _LARGE_BYTES
+        )
+
+    def lower(self, guarded: bool = True) -> Lowered:
+        return compiler.lower(self.target, self.constants, [i for i, _ in self._packs], guarded)
+
+    def accepts(self, bits: np.ndarray) -> bool:
+        return bits[self.fixed].tobytes() == self._fixed_bits
+
+    def pack(self, bits: np.ndarray) -> list[np.ndarray]:
+        return [bits[indices].view(dtype) for indices, dtype in self._packs]
+
+
+Event = events.Event[Program]
+
+
+def _count_maps() -> int:
+    return Path("/proc/self/maps").read_bytes().count(b"\n")
+
+
+def max_maps() -> int:
+    return int(Path("/proc/sys/vm/max_map_count").read_text())
+
+
+class ProgramCache:
+    def __init__(self, builds: compiler.Compiler) -> None:
+        self._compiler, self.recompiles = builds, recompiles.Recompiles()
+        # The one that was used last comes last.
+        self.entries: OrderedDict[tuple[bytes, targets.Request | None], Program] = OrderedDict()
+        self._spare_maps = 0
+
+    def _make_room(self, graph: RecordedGraph) -> None:
+        """Each CPU kernel takes memory maps, and a process that has none left is aborted."""
+        while len(self.entries) >= MAX_PROGRAMS:
+            self.entries.popitem(last=False)
+        wanted = _MAPS_FOR_A_VALUE * sum(len(node.call.results) for node in graph.nodes)
+        # Counting takes milliseconds, so it waits until the estimates add up to something.
+        self._spare_maps -= wanted
+        if self._spare_maps >= 0:
+            return
+        limit = max_maps()
+        while self.entries and _count_maps() + min(wanted, limit // 4) > limit * 3 // 4:
+            for _ in range(1 + len(self.entries) // 8):
+                self.entries.popitem(last=False)
+            gc.collect()
+        self._spare_maps = limit // 16
+
+    def known(self, key: bytes) -> Program | None:
+        """Of a graph for this process's device. It may still be compiling."""
+        return self.entries.get((key, None))
+
+    def start(
+        self, launch: _C.Launch, request: targets.Request | None, seen: np.ndarray | None = None
+    ) -> Program:
+        """Begins to compile, in place of any program that the graph has."""
+        key, begun = (launch.key, request), events.now()
+        earlier = self.entries.pop(key, None)
+        target = earlier.target if earlier else targets.choose(RecordedGraph(launch), request)
+        self._make_room(target.graph)
+        program = self.entries[key] = Program(target, launch, earlier, seen, self._compiler)
+        fixed = earlier.fixed.tolist() if earlier else []
+        program.change = self.recompiles.note(
+            program.graph, program.sites, program.constants, fixed
+        )
+        events.emit(events.Kind.GRAPH, begun, program=program)
+        return program
+
+    def find(
+        self, launch: _C.Launch, bits: np.ndarray, request: targets.Request | None
+    ) -> tuple[Program, Compiled]:
+        """The program of a launch and its executable, compiled now if need be."""
+        if client.platform().hardware.is_host and not _C.has_denormal_mode():
+            denormals.set_threads(client.device())
+        key = launch.key, request
+        program = self.entries.get(key)
+        begun = None
+        if program and program.accepts(bits):
+            statistics.count("CachedCompile")
+        else:
+            begun = events.now()
+            program = self.start(launch, request)
+        self.entries.move_to_end(key)
+        if program.executable:
+            return program, program.executable
+        try:
+            compiler.wait_for(program.compiled, program.graph)
+            executable = program.compiled.result()
+        except Exception as error:
+            if not program.compiled.done() or program.compiled.exception() is not error:
+                raise
+            del self.entries[key]
+            raise RefusedError from error
+        program.executable = executable
+        if begun:
+            events.emit(events.Kind.COMPILE, begun, program=program)
+        return program, executable

@@ -1,0 +1,1 @@
+"""What becomes of tensors when a run fails or cannot start."""

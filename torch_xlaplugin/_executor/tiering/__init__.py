@@ -1,0 +1,1 @@
+"""Whether work is interpreted or compiled, and when it moves from one to the other."""

@@ -1,0 +1,1 @@
+"""From an ATen call to a node: planning, shape inference, decompositions and the registry."""

@@ -1,0 +1,1 @@
+"""Operators that take a function: control flow, compiled regions and JAX functions."""

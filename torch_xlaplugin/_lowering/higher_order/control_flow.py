@@ -1,0 +1,126 @@
+"""A branch and a loop that test their condition on the device. Each is one node."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import torch
+from jax import Array, lax
+
+from torch_xlaplugin._lowering.frontend.tracing import named_checks
+from torch_xlaplugin._lowering.higher_order.jax_kernels import Kernel
+from torch_xlaplugin._lowering.higher_order.subgraphs import (
+    SEED_STEP,
+    Recording,
+    Subgraph,
+    UntraceableError,
+    recorded,
+)
+from torch_xlaplugin._lowering.ir import checks
+
+Tensors = Sequence[torch.Tensor]
+
+
+class _Part:
+    """A function of the tensors among `operands`. The others are sizes, which are fixed."""
+
+    def __init__(self, function: Callable[..., Any], operands: Sequence[Any]) -> None:
+        def record(recording: Recording) -> Subgraph:
+            given = [
+                recording.placeholder(x, x.requires_grad) if _is_on_device(x) else x
+                for x in operands
+            ]
+            results = recording.run(function, *given)
+            if torch.is_grad_enabled() and any(x.requires_grad for x in results):
+                raise UntraceableError("it needs a gradient")
+            return recording.finish(results)
+
+        self.subgraph, free = recorded(record)
+        self.tensors = [*free, *self.subgraph.extras()]
+
+    @property
+    def results(self) -> list[Any]:
+        return list(map(self.subgraph.spec, self.subgraph.outputs))
+
+
+def _is_on_device(x: object) -> bool:
+    return isinstance(x, torch.Tensor) and x.device.type == "xla"
+
+
+# From the operands and the number of a turn, the results and the failure flags of both parts.
+Emitter = Callable[[Sequence[Array], Any], tuple[list[Array], list[Array]]]
+
+
+def _record(
+    name: bytes, body: Callable[..., Any], parts: Sequence[_Part], operands: Sequence[Any]
+) -> tuple[torch.Tensor, ...]:
+    """`body` takes the operands and an emitter for each part, and gives results and flags."""
+    tensors = list(filter(_is_on_device, operands))
+    subgraphs, count = [part.subgraph for part in parts], len(tensors)
+    found = [named_checks(subgraph.checking) for subgraph in subgraphs]
+
+    def function(arrays: list[Array]) -> Sequence[Array]:
+        middle = count + len(subgraphs[0].free) + 2
+
+        def emitter(index: int, own: list[Array]) -> Emitter:
+            def emit(given: Sequence[Array], turn: Any) -> tuple[list[Array], list[Array]]:
+                part, (*free, seed, numbers) = subgraphs[index], own
+                seed = seed + turn * SEED_STEP if part.graph.seeds else seed
+                known = {part.values[i]: array for i, array in enumerate([*given, *free])}
+                outputs, flags = part.emit(
+                    part.graph.nodes, part.outputs, known, seed, part.variables(numbers)
+                )
+                passed = [jnp.bool(False)] * len(found[1 - index])
+                return outputs, [*passed, *flags] if index else [*flags, *passed]
+
+            return emit
+
+        emitters = emitter(0, arrays[count:middle]), emitter(1, arrays[middle:])
+        outputs, flags = body(arrays[:count], *emitters)
+        for check, failed in zip([*found[0], *found[1]], flags, strict=True):
+            checks.forward(check, failed)
+        return outputs
+
+    identity = repr((name, count, [subgraph.identity for subgraph in subgraphs])).encode()
+    kernel = Kernel(identity, function, parts[1].results)
+    return tuple(kernel([*tensors, *parts[0].tensors, *parts[1].tensors]))
+
+
+def cond(predicate: Any, on_true: Any, on_false: Any, operands: Sequence[Any]) -> Any:
+    if not _is_on_device(predicate):
+        return (on_true if predicate else on_false)(*operands)
+    first, second = _Part(on_true, operands), _Part(on_false, operands)
+    if first.results != second.results:
+        raise UntraceableError("its branches give different shapes")
+
+    def body(arrays: list[Array], if_true: Emitter, if_false: Emitter) -> Any:
+        choice, *given = arrays
+        return lax.cond(
+            choice.reshape(()) != 0, lambda: if_true(given, 0), lambda: if_false(given, 0)
+        )
+
+    return _record(b"cond", body, [first, second], [predicate, *operands])
+
+
+def while_loop(condition: Any, update: Any, carried: Sequence[Any], fixed: Sequence[Any]) -> Any:
+    if not all(map(_is_on_device, carried)):
+        raise UntraceableError("it carries a Python number; carry a tensor")
+    operands, count = [*carried, *fixed], len(carried)
+    test, step = _Part(condition, operands), _Part(update, operands)
+    if [step.subgraph.spec(step.subgraph.values[i]) for i in range(count)] != step.results:
+        raise UntraceableError("it changes the shape or dtype of what it carries")
+
+    def body(arrays: list[Array], goes_on: Emitter, once: Emitter) -> Any:
+        def tested(values: list[Array], earlier: list[Array] | None, turn: Array) -> Any:
+            (holds,), flags = goes_on([*values, *arrays[count:]], turn)
+            flags = list(map(jnp.logical_or, flags, earlier)) if earlier else flags
+            # After a failed check the values are wrong, and might never end the loop.
+            return (holds.reshape(()) != 0) & ~jnp.array(flags, bool).any(), values, flags, turn + 1
+
+        def turn(state: Any) -> Any:
+            return tested(*once([*state[1], *arrays[count:]], state[3]), state[3])
+
+        start = tested(arrays[:count], None, jnp.int64(0))
+        return lax.while_loop(lambda state: state[0], turn, start)[1:3]
+
+    return _record(b"while%d" % count, body, [test, step], operands)

@@ -1,0 +1,1 @@
+"""The intermediate representation: graphs, their nodes and calls, layouts, and printing."""

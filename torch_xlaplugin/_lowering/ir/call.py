@@ -1,0 +1,210 @@
+"""One ATen call with its static arguments, traced to JAX once and reused by every equal node."""
+
+import copy
+import functools
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+
+from torch_xlaplugin._lowering.ir import bounds, checks
+from torch_xlaplugin._lowering.ir.specs import (
+    Arguments,
+    Layout,
+    Number,
+    Operand,
+    Returned,
+    cast,
+    leaves,
+)
+
+FLOAT = np.dtype(np.float64)
+INT = np.dtype(np.int64)
+FLAG = jax.ShapeDtypeStruct((), np.bool_)
+
+# Traced where they vary between runs, and otherwise constants.
+Scalars = Sequence[Array | np.generic]
+
+_MAY_CONVOLVE = re.compile("convolution|::region|::call_jax")
+
+_ids = itertools.count(1)
+_needed: ContextVar[list[object]] = ContextVar("needed")
+
+
+def keep_alive(value: object) -> None:
+    """For a lowering that will look `value` up again whenever its call is traced."""
+    _needed.get().append(value)
+
+
+def is_deterministic(name: str) -> bool:
+    """Whether torch's flags ask that of this operator."""
+    if torch.are_deterministic_algorithms_enabled():
+        return True
+    return torch.backends.cudnn.deterministic and bool(_MAY_CONVOLVE.search(name))
+
+
+class Write(NamedTuple):
+    operand: int
+    layout: Layout
+    resize: Layout | None = None
+
+
+class Values(NamedTuple):
+    """What a node gets at run time, by `Operand.index` and `Number.index`."""
+
+    operands: Sequence[Array]
+    scalars: Sequence[Array]
+    seed: Array
+
+    def rng(self) -> Array:
+        # Philox is plain elementwise arithmetic: it fuses, shards, and agrees across platforms.
+        words = jnp.stack([self.seed, self.seed >> 32]).astype(jnp.uint32)
+        return jax.random.wrap_key_data(words, impl="philox4x32")
+
+
+def derived_seed(seed: Array, number: int) -> Array:
+    """An unrelated seed for each random operator inside a traced function."""
+    return (seed ^ (number + 1)) * 0x2545F4914F6CDD1D
+
+
+class Results(NamedTuple):
+    returns: list[Returned]
+    writes: list[Write]
+    arrays: list[Any]  # One for each Layout in `returns`, then one for each write.
+
+
+Body = Callable[[Values], Results]
+
+
+def fit(value: Any, layout: Layout) -> Array:
+    """Gives a lowering's result the dtype and shape that torch gives it."""
+    spec = layout.spec
+    value = cast(value, spec.dtype)
+    if [n for n in value.shape if n != 1] == [n for n in spec.shape if n != 1]:
+        return lax.reshape(value, spec.shape)
+    return jnp.broadcast_to(value, spec.shape)
+
+
+class Call:
+    """The Python half of a C++ `Signature`; csrc/python/host.cpp reads the public attributes."""
+
+    returns: list[Returned]
+    writes: list[Write]
+    checks: list[checks.Check]
+    computes = True  # Unlike an `Access`, which only moves values.
+    built_from: str | None = None  # For an operator that no user's code has a part in.
+    _original: "Call"
+    _variant = ""  # See `unchecked` and `flagged`.
+
+    def __init__(
+        self, name: str, arguments: Arguments, body: Body, changing: Arguments = ()
+    ) -> None:
+        self.id = next(_ids)
+        self.name = name
+        self.arguments: list[Any] = list(arguments)
+        self.deterministic = is_deterministic(name)
+        flat = list(leaves(arguments))
+        self._operands = [item.spec for item in flat if isinstance(item, Operand)]
+        slots = [item for item in flat if isinstance(item, Number) and item.index is not None]
+        self.scalars = [FLOAT if isinstance(slot.value, float) else INT for slot in slots]
+
+        needed: list[object] = []
+
+        def run(
+            operands: list[Array], scalars: list[Array], seed: Array
+        ) -> tuple[list[Array], list[Array]]:
+            token = _needed.set(needed)
+            try:
+                with checks.collecting() as found:
+                    self.returns, self.writes, arrays = body(Values(operands, scalars, seed))
+            finally:
+                _needed.reset(token)
+            self.checks = [check for check, _ in found]
+            layouts = [item for item in leaves(self.returns) if isinstance(item, Layout)]
+            layouts += [write.layout for write in self.writes]
+            fitted = [fit(array, layout) for array, layout in zip(arrays, layouts, strict=True)]
+            return fitted, [failed for _, failed in found]
+
+        run.__name__ = name.replace("::", "_")
+        self._jitted = jax.jit(run)
+        scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in self.scalars]
+        with jax.enable_x64(True):
+            traced = self._jitted.trace(self._operands, scalars, jax.ShapeDtypeStruct((), INT))
+
+        # An operand of which only the shape matters is no edge of the graph.
+        jaxpr = traced.jaxpr.jaxpr
+        used = {id(var) for eqn in jaxpr.eqns for var in eqn.invars} | set(map(id, jaxpr.outvars))
+        self.reads = [i for i in range(len(self._operands)) if id(jaxpr.invars[i]) in used]
+        self.random = id(jaxpr.invars[-1]) in used
+        self.operands = [self._operands[i] for i in self.reads]
+        self.results = [jax.ShapeDtypeStruct(r.shape, r.dtype) for r in traced.out_info[0]]
+        self.bounds_rule = bounds.rule_of(traced.jaxpr, len(self._operands), len(self.results))
+        self.raises_at_call = any(
+            check.at_call or check.error is torch.linalg.LinAlgError for check in self.checks
+        )
+        # Lists of scalars are how optimizers pass bias corrections, which change at every step.
+        listed = leaves([*changing, *(item for item in arguments if isinstance(item, list))])
+        self.varying = [n.index for n in listed if isinstance(n, Number) and n.index is not None]
+        if self.random:
+            self.varying.append(len(self.scalars))
+            self.scalars.append(INT)
+
+    @property
+    def recipe(self) -> str | None:
+        """Calls with one recipe lower alike, in any process that has the same libraries."""
+        described = self.built_from, self._variant, self.reads, self.writes, self.returns
+        return self.built_from and repr(described)
+
+    @property
+    def has_all_operands(self) -> bool:
+        return len({*self.reads, *(write.operand for write in self.writes)}) == len(self._operands)
+
+    @property
+    def with_all_operands(self) -> "Call":
+        """For the interpreter: ATen's kernel may need what the lowering works out for itself."""
+        return self if self.has_all_operands else self._reading_all
+
+    def _twin(self, **changes: Any) -> "Call":
+        twin = copy.copy(self)
+        for cached in "_reading_all", "unchecked", "flagged":
+            vars(twin).pop(cached, None)
+        # Holding the original keeps the ids of both for equal calls.
+        vars(twin).update(changes, id=next(_ids), _original=self)
+        return twin
+
+    @functools.cached_property
+    def _reading_all(self) -> "Call":
+        unread = {write.operand for write in self.writes} - {*self.reads}
+        reads = [i for i in range(len(self._operands)) if i not in unread]
+        return self._twin(reads=reads, operands=[self._operands[i] for i in reads])
+
+    @functools.cached_property
+    def unchecked(self) -> "Call":
+        """For operands that are known to pass the checks."""
+        return self._twin(_variant="unchecked", checks=[])
+
+    @functools.cached_property
+    def flagged(self) -> "Call":
+        """With one more result: whether any of the checks has failed."""
+        return self._twin(_variant="flagged", results=[*self.results, FLAG])
+
+    def emit(self, operands: Sequence[Array], scalars: Scalars) -> tuple[list[Array], list[Array]]:
+        """The results and the failure flags, from the operands in `reads` and the scalars."""
+        if len(operands) < len(self._operands):
+            given = dict(zip(self.reads, operands, strict=True))
+            operands = [
+                given[i] if i in given else lax.full(spec.shape, 0, spec.dtype)
+                for i, spec in enumerate(self._operands)
+            ]
+        *scalars, seed = scalars if self.random else (*scalars, INT.type(0))
+        results, failures = self._jitted(list(operands), scalars, seed)
+        if self._variant == "flagged":
+            results.append(functools.reduce(lax.bitwise_or, failures))
+        return results, failures if self.checks else []

@@ -1,0 +1,20 @@
+"""Holds a float to its rounded value, whatever XLA would merge it with."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+# Narrower floats are computed in float32, and the conversions already stand between operators.
+GUARDED = np.dtype(np.float32), np.dtype(np.float64)
+
+
+@jax.jit
+def _rounded(x: Array) -> Array:
+    return lax.select(x == x, x, lax.full_like(x, np.nan))
+
+
+def rounded(x: Any) -> Any:
+    """`x`, rounded and of unknown origin. Unlike a barrier, this fuses with its neighbours."""
+    return _rounded(x) if x.dtype in GUARDED else x

@@ -1,0 +1,66 @@
+"""Matrix products."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from torch_xlaplugin._lowering.frontend.registry import Precision, Scalar, aten, lowers
+from torch_xlaplugin._lowering.ir.specs import cast, widened
+from torch_xlaplugin._lowering.selection import replaceable
+
+
+def _flipped(given: dict[str, Any]) -> tuple[bool, ...]:
+    strides = (given[name].strides for name in "ab" if name in given)
+    return tuple(len(each) > 1 and each[-2] == 1 != each[-1] for each in strides)
+
+
+@replaceable
+def wide_matmul(a: Array, b: Array, *, precision: Precision, flipped: tuple[bool, ...]) -> Array:
+    """Half precision is multiplied as it is, and summed in float32.
+
+    A `flipped` operand is the transpose of what lies in memory.
+    """
+    return jnp.matmul(a, b, precision=precision.matmul, preferred_element_type=widened(a.dtype))
+
+
+@replaceable
+def plain_matmul(a: Array, b: Array, **how: Any) -> Array:
+    return cast(wide_matmul(a, b, **how), a.dtype)
+
+
+@lowers(aten.mm.default, aten.bmm.default, aten.mv, aten.dot)
+def matmul(a: Array, b: Array, *, precision: Precision, given: dict[str, Any]) -> Array:
+    return plain_matmul(a, b, precision=precision, flipped=_flipped(given))
+
+
+@lowers(aten.vdot)
+def vdot(a: Array, b: Array, *, precision: Precision) -> Array:
+    return matmul(jnp.conj(a), b, precision=precision, given={})
+
+
+def _scaled_sum(x: Array, product: Array, beta: Any, alpha: Any) -> Array:
+    beta, alpha = cast(beta, product.dtype), cast(alpha, product.dtype)
+    # With beta 0, NaN in `x` does not spread.
+    return product * alpha + jnp.where(beta == 0, 0, cast(x, product.dtype) * beta)
+
+
+@replaceable
+def matmul_and_term(x: Array, a: Array, b: Array, beta: Array, alpha: Array, **how: Any) -> Array:
+    return cast(_scaled_sum(x, wide_matmul(a, b, **how), beta, alpha), a.dtype)
+
+
+@lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv)
+def addmm(
+    x: Array, a: Array, b: Array, *, beta: Scalar, alpha: Scalar, precision: Precision, given: Any
+) -> Array:
+    factors = jnp.asarray(beta), jnp.asarray(alpha)
+    return matmul_and_term(x, a, b, *factors, precision=precision, flipped=_flipped(given))
+
+
+@lowers(aten.addbmm)
+def addbmm(
+    x: Array, a: Array, b: Array, *, beta: Scalar, alpha: Scalar, precision: Precision, given: Any
+) -> Array:
+    each = wide_matmul(a, b, precision=precision, flipped=_flipped(given))
+    return _scaled_sum(x, each.sum(0), beta, alpha)

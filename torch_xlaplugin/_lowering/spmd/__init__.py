@@ -1,0 +1,1 @@
+"""Operators and guards for programs that run on several devices."""
