@@ -23,12 +23,12 @@ struct Policy {
   bool steps_parameters = false;  // It is a fused optimizer, which changes them in place.
 
   // How it runs where operators are interpreted.
-  enum class Way {
+  enum class Dispatch {
     kKernel,    // By ATen's CPU kernel, or by a substitute.
     kAlone,     // By a substitute, or else as a program of its own.
     kInAStep,   // The rest of its step is recorded with it, and compiled.
     kOnCopies,  // Always by the CPU fallback.
-  } way = Way::kKernel;
+  } dispatch = Dispatch::kKernel;
 
   bool is_slot(size_t argument) const { return slots >> argument & 1; }
 };

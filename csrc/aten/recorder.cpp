@@ -139,7 +139,7 @@ c10::SmallVector<at::Tensor, 3> record(const Plan& plan, Arguments& arguments, C
   if (is_flagged) step_trace().add_late_check({result.node, plan.signature->results});
   result.node->site = site;
   if (plan.random && is_real && is_capturing_graph) note_drawer(*result.node);
-  current_trace().needs_compile |= policy.way == Policy::Way::kInAStep;
+  current_trace().needs_compile |= policy.dispatch == Policy::Dispatch::kInAStep;
   if (logged) log_recorded(*logged);
   for (const at::Tensor& tensor : fresh) {
     cell_of(tensor).write(geometry_of(tensor), result);
@@ -201,7 +201,7 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet,
   }
 
   const Policy& policy = this->policy(op);
-  if (policy.way == Policy::Way::kOnCopies) return run_on_cpu(op, stack);
+  if (policy.dispatch == Policy::Dispatch::kOnCopies) return run_on_cpu(op, stack);
   size_t count = op.schema().arguments().size();
   Arguments arguments(this, torch::jit::last(*stack, count), policy);
   auto entry = entry_of(op, policy, torch::jit::last(*stack, count), arguments);

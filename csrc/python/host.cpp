@@ -265,7 +265,7 @@ Policy policy(const c10::OperatorHandle& op) {
                   policy.attr("overwrites").cast<bool>(),
                   policy.attr("communicates").cast<bool>(),
                   policy.attr("steps_parameters").cast<bool>(),
-                  static_cast<Policy::Way>(policy.attr("way").cast<int>())};
+                  static_cast<Policy::Dispatch>(policy.attr("dispatch").cast<int>())};
   });
 }
 

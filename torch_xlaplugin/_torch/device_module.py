@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._executor.executor import executor
+from torch_xlaplugin._executor.executor import executor as _executor
 from torch_xlaplugin._runtime import client
 from torch_xlaplugin._torch import autocast, graphs
 
@@ -46,7 +46,7 @@ def checked_index(device: _Device) -> int:
 
 @functools.cache
 def _start() -> None:
-    executor.mode.apply()
+    _executor.mode.apply()
     _C.fuse_attention_dropout(not client.platform().is_host)
     autocast.alias = client.platform().autocast_alias
 
@@ -102,12 +102,12 @@ def stream(stream: torch.Stream | None) -> contextlib.AbstractContextManager[Any
 def synchronize(device: _Device = None) -> None:
     """Runs all pending work and waits for it, so that a timer around it tells the truth."""
     checked_index(device)
-    executor.synchronize()
+    _executor.synchronize()
 
 
 def manual_seed(seed: int) -> None:
     default_generators[0].manual_seed(operator.index(seed))
-    executor.note_seeding()
+    _executor.note_seeding()
 
 
 def seed() -> None:

@@ -67,7 +67,7 @@ class Policy(NamedTuple):
     overwrites: bool
     communicates: bool
     steps_parameters: bool
-    way: int
+    dispatch: int
 
 
 def _is_recorded_anyway(op: OpOverload) -> bool:
@@ -75,8 +75,8 @@ def _is_recorded_anyway(op: OpOverload) -> bool:
     return has_kernel(op, "PrivateUse1") if op.namespace == "aten" else schemas.is_plain_kernel(op)
 
 
-def _way(op: OpOverload) -> int:
-    """As `Policy::Way` numbers them."""
+def _dispatch(op: OpOverload) -> int:
+    """As `Policy::Dispatch` numbers them."""
     if op.namespace == "xlaplugin":
         return 2 if schemas.base_name(op) != "barrier" else 1
     lowering = LOWERINGS.get(builder.lowered_by(op))
@@ -113,7 +113,7 @@ def policy(op: OpOverload) -> Policy:
     communicates = op.name() == "xlaplugin::collective"
     steps = bool(_FUSED_STEP.fullmatch(schemas.base_name(op)))
     traits = precision, pointwise, bool(by_element), writes, overwrites, communicates, steps
-    return Policy(slots, exact, *traits, _way(op))
+    return Policy(slots, exact, *traits, _dispatch(op))
 
 
 def _write_back(op: OpOverload, kernel: Callable[..., Any], arguments: list[Any]) -> Any:
