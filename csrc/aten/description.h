@@ -34,7 +34,7 @@ class Description {
   bool run(Stack& stack, Seed seed) const;
 
   bool may_run() const {
-    return is_on_device && (substitute_ || policy.way == Policy::Way::kKernel);
+    return is_on_device && (substitute_ || policy.dispatch == Policy::Dispatch::kKernel);
   }
 
   // Whether `run` may well give false.
