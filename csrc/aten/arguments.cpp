@@ -55,7 +55,7 @@ Arguments::Arguments(const void* op, c10::ArrayRef<c10::IValue> stack, const Pol
               at::globalContext().deterministicAlgorithms() |
                   at::globalContext().deterministicCuDNN() << 1});
   if (policy.precision) {
-    // The flags that `_lowering.handwritten.current_precision` reads.
+    // The flags that `current_precision` in `_lowering/frontend/handwritten.py` reads.
     for (auto [backend, kind] : {std::pair{at::Float32Backend::CUDA, at::Float32Op::MATMUL},
                                  std::pair{at::Float32Backend::CUDA, at::Float32Op::CONV},
                                  std::pair{at::Float32Backend::MKLDNN, at::Float32Op::MATMUL},

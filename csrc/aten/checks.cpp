@@ -12,11 +12,12 @@
 namespace xlaplugin {
 namespace {
 
-// The host computes an operand for itself only within these limits.
+// The host computes an operand to check it only within these limits.
 constexpr size_t kMaxEvaluatedNodes = 64;
 constexpr int64_t kMaxEvaluatedIntegers = 1 << 24, kMaxEvaluatedFloats = 1 << 16;
 
-// A call that has waited for the device so many times in a row, to find good values, checks late.
+// After so many false alarms in a row, a call checks late. A false alarm is a wait for the device,
+// or a suspected failure, in which the values turn out to be valid.
 constexpr int32_t kMaxFalseAlarms = 8;
 
 constexpr int64_t kMaxBytesToWordAnError = 1 << 30;
@@ -68,13 +69,13 @@ class Decision {
       if (!check.is_direct || !std::ranges::all_of(check.operands, is_known) ||
           current_stand_ins() || false_alarms >= kMaxFalseAlarms) {
         is_late = true;
-      } else if (!is_rehearsing()) {
+      } else if (!is_retracing()) {
         bool has_values = std::ranges::all_of(check.operands, [&](int i) { return evaluate(i); });
         is_suspect |= has_values && failure(check).low;
         is_late |= failure(check).high;
       }
     }
-    // If this alarm turns out to be real, the caller takes it back.
+    // If this alarm turns out to be real, the count is reset where the error is raised.
     if (false_alarms < kMaxFalseAlarms) {
       false_alarms = has_waited_ || is_suspect ? false_alarms + 1 : 0;
     }
@@ -112,8 +113,8 @@ class Decision {
     return true;
   }
 
-  // Eager's kernel gets the operands in doubt, and blanks for the others. So the error has eager's
-  // type and words, and a bad batch costs no compile.
+  // Calls eager's kernel with the suspect operands, and with dummies for the others. So the error
+  // has eager's type and message, and a bad batch costs no compile.
   void let_the_kernel_raise() const {
     const Description& call = *plan_.description;
     int64_t bytes = 0;
@@ -143,7 +144,7 @@ class Decision {
   const Plan& plan_;
   const BoundsRule& rule_;
   const Arguments& arguments_;
-  std::vector<Bounds> bounds_;  // These two by the place among the node's operands.
+  std::vector<Bounds> bounds_;  // This and `values_` are indexed like the node's operands.
   std::vector<at::Tensor> values_;
   bool has_waited_ = false;
 };

@@ -11,8 +11,8 @@ enum class Checking {
   kNow,   // The program checks, and the call waits for it.
 };
 
-// For a plan with checks. Raises what eager raises if the operands are seen to be bad. Must not be
-// called under the trace lock.
+// Decides for a plan that has checks. Raises what eager raises if the operands are seen to be bad.
+// Must not be called under the trace lock.
 Checking decide_checks(const Plan& plan, const Arguments& arguments);
 
 }  // namespace xlaplugin

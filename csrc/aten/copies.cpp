@@ -20,7 +20,7 @@
 namespace xlaplugin {
 namespace {
 
-// A larger snapshot is not worth locking, since its like is unlikely to follow.
+// A larger snapshot is not worth locking, since its block is unlikely to be reused.
 constexpr size_t kMaxPinnedSnapshotBytes = 256 << 20;
 
 bool is_plain_source(const at::Tensor& to, const at::Tensor& from) {
@@ -29,12 +29,12 @@ bool is_plain_source(const at::Tensor& to, const at::Tensor& from) {
          from.sizes() == to.sizes();
 }
 
-// A copy that the caller cannot change. In pinned memory, it spares PJRT making another.
+// A copy that the caller cannot change. If it is pinned, PJRT need not make another.
 at::Tensor snapshot_for(const at::Tensor& to, const at::Tensor& from, bool pinned) {
   at::Tensor snapshot = at::detail::empty_generic(
       to.sizes(), pinned ? pinned_allocator() : c10::GetCPUAllocator(),
       c10::DispatchKeySet(c10::DispatchKey::CPU), to.scalar_type(), std::nullopt);
-  // After a copy of ATen's, OpenMP's threads spin for milliseconds on cores that the program needs.
+  // After ATen's `copy_`, OpenMP's threads spin for milliseconds on cores that the program needs.
   if (is_plain_source(to, from) && from.nbytes() < 16 * kLargeBytes) {
     std::copy_n(static_cast<const char*>(from.const_data_ptr()), from.nbytes(),
                 static_cast<char*>(snapshot.mutable_data_ptr()));
@@ -116,13 +116,13 @@ void copy_on_device(const at::Tensor& to, const at::Tensor& from) {
   static Recorder& recorder = *make_recorder(op).release();
   at::assert_no_partial_overlap(to, from);
   torch::jit::Stack stack{to, from, false};
-  // A marked tensor cannot share a value that is spread over the devices in another way.
+  // A sharded tensor cannot share a value that has another placement.
   bool moves = placement_of(to) && placement_of(to) != placement_of(from);
   if (to.scalar_type() != from.scalar_type() || to.sizes() != from.sizes() || moves) {
     return recorder(op, {}, &stack);
   }
   bool is_done = interprets() && !(is_all_bytes(to) && is_all_bytes(from)) &&
-                 (share_eagerly(to, from) || recorder.try_at_once(op, &stack));
+                 (share_eagerly(to, from) || recorder.try_eagerly(op, &stack));
   if (!is_done) share(to, from);
 }
 
@@ -159,20 +159,20 @@ at::Tensor lazy_clone(const at::Tensor& self) { return self.clone(); }
 
 at::Tensor view_on_host(const at::Tensor& tensor) {
   TORCH_CHECK_NOT_IMPLEMENTED(!is_tracing(), "The values of an xla tensor were asked for while ",
-                              "its operators were being captured into one program.");
+                              "its operators were being traced into one program.");
   if (tensor.numel() == 0) return at::detail::empty_cpu(tensor.sizes(), tensor.scalar_type());
   if (is_capturing_graph) host::refuse_read();
   if (auto own = read_eagerly(tensor)) return *own;
 
-  // A cell of our own pins the value: no other thread can overwrite or donate it meanwhile.
+  // A cell of our own holds the value, so no other thread can overwrite or donate it meanwhile.
   size_t stored = tensor.storage().nbytes();
   bool sliced = stored >= kLargeBytes && tensor.nbytes() < stored / 4;
   auto count = static_cast<int64_t>(sliced ? tensor.nbytes() : stored);
-  at::Tensor pinned = allocate({c10::ScalarType::Byte, {count}, {1}});
+  at::Tensor holder = allocate({c10::ScalarType::Byte, {count}, {1}});
   Layout layout;
   {
     std::lock_guard lock(trace_mutex());
-    Cell& cell = cell_of(pinned);
+    Cell& cell = cell_of(holder);
     if (sliced) {
       cell.write({tensor.scalar_type(), tensor.sizes(), c10::contiguous_strides(tensor.sizes())},
                  read(tensor));
@@ -183,18 +183,10 @@ at::Tensor view_on_host(const at::Tensor& tensor) {
     if (!cell.value)
       return at::Tensor(at::detail::empty_cpu(tensor.sizes(), tensor.scalar_type())).zero_();
   }
-  at::Tensor whole = host::download(pinned);
+  at::Tensor whole = host::download(holder);
   if (sliced) return whole;
 
-  if (!whole.strides().equals(layout.strides)) {
-    whole = at::Tensor(at::detail::empty_strided_cpu(layout.sizes, layout.strides, layout.dtype))
-                .copy_(whole);
-  }
-  at::Tensor view = at::detail::empty_cpu({0}, tensor.scalar_type());
-  view.set_(whole.storage(), tensor.storage_offset(), tensor.sizes(), tensor.strides());
-  view._set_conj(tensor.is_conj());
-  view._set_neg(tensor.is_neg());
-  return view;
+  return tensor_over(laid_out(whole, layout).storage(), geometry_of(tensor));
 }
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {

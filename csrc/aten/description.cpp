@@ -54,8 +54,7 @@ c10::IValue Description::without_data(const c10::IValue& argument, bool written)
   if (!argument.isTensor() || !argument.toTensor().defined()) return argument;
   const at::Tensor& tensor = argument.toTensor();
   if (is_xla(tensor)) {
-    operands.push_back(
-        {tensor.scalar_type(), c10::DimVector(tensor.sizes()), c10::DimVector(tensor.strides())});
+    operands.push_back(layout_of(tensor));
     is_written.push_back(written);
     return operand_mark();
   }
@@ -107,12 +106,6 @@ bool Description::try_to_run(Stack& stack, Seed seed) const {
     if (std::ranges::any_of(operands, is_narrow)) return false;
     throw;
   }
-}
-
-bool holds_tensors(const c10::IValue& value) {
-  if (!value.isList()) return value.isTensor();
-  auto items = value.toListRef();
-  return !items.empty() && (items[0].isTensor() || items[0].isNone());
 }
 
 c10::SmallVector<at::Tensor, 3> fresh_results(const c10::FunctionSchema& schema, Stack& results) {

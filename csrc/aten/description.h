@@ -10,14 +10,14 @@ namespace xlaplugin {
 
 using Stack = std::vector<c10::IValue>;
 
-// Gives the seed of a random operator. It is called at most once, and only if numbers are drawn.
+// Returns the seed of a random operator. It is called at most once, and only if numbers are drawn.
 using Seed = c10::function_ref<uint64_t()>;
 
-// Does the work of an operator on CPU tensors, as its lowering would. It gives false, having
-// changed nothing, for arguments that it leaves to the lowering.
+// A substitute kernel computes on CPU tensors what an operator's lowering would. It returns false,
+// having changed nothing, for arguments that it leaves to the lowering.
 using Substitute = bool (*)(const c10::OperatorHandle& op, Stack& stack, Seed seed);
 
-// `name` is that of an operator with all its overloads, such as "aten::rand".
+// `name` covers all the overloads of an operator, such as "aten::rand".
 void add_substitute(const std::string& name, Substitute substitute);
 
 class Description {
@@ -29,15 +29,15 @@ class Description {
   Stack arguments(c10::ArrayRef<at::Tensor> operands, c10::ArrayRef<int64_t> scalars,
                   c10::Device device) const;
 
-  // Replaces the arguments, whose tensors are on the CPU, with the results. Gives false if only the
-  // lowering can do this call. Must run under `OnHost`.
+  // Replaces the arguments, whose tensors are on the CPU, with the results. Returns false if only
+  // the lowering can do this call. Must run under `OnHost`.
   bool run(Stack& stack, Seed seed) const;
 
   bool may_run() const {
     return is_on_device && (substitute_ || policy.dispatch == Policy::Dispatch::kKernel);
   }
 
-  // Whether `run` may well give false.
+  // Whether `run` is likely to return false.
   bool may_decline() const { return !may_run() || has_declined_; }
 
   const c10::OperatorHandle op;
@@ -45,7 +45,7 @@ class Description {
   std::vector<Layout> operands;
   std::vector<bool> is_written;  // For each operand.
   Scalars first_scalars;
-  bool is_on_device = true;  // Its only other tensors are CPU scalars that it reads.
+  bool is_on_device = true;  // Its tensors are all xla tensors, or CPU scalars that it only reads.
 
  private:
   c10::IValue without_data(const c10::IValue& argument, bool written);
@@ -57,7 +57,7 @@ class Description {
   Substitute substitute_ = nullptr;
 };
 
-// Calls `convert` on a value that is no list, or on each item of one.
+// Calls `convert` on each item of a list, or on any other value itself.
 template <typename Convert>
 c10::IValue map_items(const c10::IValue& value, const Convert& convert) {
   if (!value.isList()) return convert(value);
@@ -66,9 +66,6 @@ c10::IValue map_items(const c10::IValue& value, const Convert& convert) {
   for (const c10::IValue& item : value.toListRef()) mapped.push_back(convert(item));
   return mapped;
 }
-
-// Whether the value is a tensor, or a list that may hold some.
-bool holds_tensors(const c10::IValue& value);
 
 // The tensors among the results that are not arguments. An undefined one keeps its place.
 c10::SmallVector<at::Tensor, 3> fresh_results(const c10::FunctionSchema& schema, Stack& results);

@@ -13,21 +13,13 @@
 namespace xlaplugin {
 namespace {
 
-std::atomic<Execution> chosen{Execution::kCompile};
-std::atomic<bool> runs_in_flight{false};
-std::atomic<int64_t> reads{0};
-
-Layout layout_of(const at::Tensor& tensor) {
-  return {tensor.scalar_type(), c10::DimVector(tensor.sizes()), c10::DimVector(tensor.strides())};
-}
-
 // One call's operands as CPU tensors. They alias each other just as the xla tensors do.
-class Twins {
+class CpuViews {
  public:
-  Twins(const Description& call, const Arguments& arguments)
+  CpuViews(const Description& call, const Arguments& arguments)
       : call_(call), operands_(arguments.operands) {}
 
-  // Gives false if something has to run first. Needs the trace lock.
+  // Returns false if something has to run first. Needs the trace lock.
   bool bind(OpLog::Call& logged, bool has_waited) {
     bool writes = false, has_indices = false;
     for (size_t i = 0; i < operands_.size(); ++i) {
@@ -46,7 +38,7 @@ class Twins {
       logged.operands.push_back({logged_index(cell_of(*operand)), operand->is_conj(),
                                  operand->is_neg(), operand->storage_offset()});
     }
-    // Any cell that moves to new memory has done so before the first twin is made.
+    // Any cell that moves to new memory has done so before the first view is made.
     for (size_t i = 0; writes && i < operands_.size(); ++i) {
       if (call_.is_written[i] && !is_overwritten(i))
         bytes_on_host(cell_of(*operands_[i]), geometry_of(*operands_[i]), true);
@@ -69,13 +61,13 @@ class Twins {
     for (size_t i = 0; i < operands_.size(); ++i) {
       if (!call_.is_written[i]) continue;
       const at::Tensor& operand = *operands_[i];
-      at::Tensor twin = std::move(tensors[i]);
-      bool is_resized = twin.sizes() != operand.sizes();
-      if (is_resized) resize(operand, twin.sizes(), twin.strides());
+      at::Tensor cpu_view = std::move(tensors[i]);
+      bool is_resized = cpu_view.sizes() != operand.sizes();
+      if (is_resized) resize(operand, cpu_view.sizes(), cpu_view.strides());
       if (call_.policy.foreach) operand.unsafeGetTensorImpl()->bump_version();
       if (!operand.numel()) continue;
-      bool is_in_place = in_place_[i] && !is_resized && twin.strides() == operand.strides();
-      auto fresh = is_in_place ? nullptr : data_of(std::move(twin));
+      bool is_in_place = in_place_[i] && !is_resized && cpu_view.strides() == operand.strides();
+      auto fresh = is_in_place ? nullptr : data_of(std::move(cpu_view));
 
       std::lock_guard lock(trace_mutex());
       Cell& cell = cell_of(operand);
@@ -99,7 +91,8 @@ class Twins {
   c10::SmallVector<at::Tensor, 8> tensors;
 
  private:
-  // It needs neither its old value, nor memory that is shared with another operand.
+  // Whether operand `i` gets fresh memory: the kernel sets all of it without reading it, no other
+  // operand shares its cell, and its present memory cannot be written in place.
   bool is_overwritten(size_t i) const {
     if (i != 0 || !call_.policy.overwrites) return false;
     const Cell& cell = cell_of(*operands_[0]);
@@ -110,11 +103,12 @@ class Twins {
            covers(geometry_of(*operands_[0]), cell.nbytes);
   }
 
-  // As `Cell::write` would have it. Bytes that two dtypes share are kept as bytes.
+  // Updates the layout after an in-place write, as `Cell::write` would. A cell that two dtypes
+  // share is kept as bytes.
   static void relabel(Cell& cell, Data& data, const Geometry& view) {
     if (matches(view, cell.layout) || cell.value.node.use_count() > 1) return;
     if (covers(view, cell.nbytes)) {
-      cell.layout = {view.dtype, c10::DimVector(view.sizes), c10::DimVector(view.strides)};
+      cell.layout = layout_of(view);
     } else if (view.dtype != cell.layout.dtype) {
       cell.layout = flat(c10::kByte, cell.nbytes);
     }
@@ -129,8 +123,15 @@ class Twins {
   uint64_t segment_ = 0;
 };
 
-Stack with_twins(c10::ArrayRef<c10::IValue> arguments, c10::ArrayRef<at::Tensor> twins) {
-  auto next = twins.begin();
+// Whether the value is a tensor, or a list that may hold some.
+bool holds_tensors(const c10::IValue& value) {
+  if (!value.isList()) return value.isTensor();
+  auto items = value.toListRef();
+  return !items.empty() && (items[0].isTensor() || items[0].isNone());
+}
+
+Stack with_cpu_views(c10::ArrayRef<c10::IValue> arguments, c10::ArrayRef<at::Tensor> views) {
+  auto next = views.begin();
   auto convert = [&](const c10::IValue& item) -> c10::IValue {
     return item.isTensor() && is_xla(item.toTensor()) ? c10::IValue(*next++) : item;
   };
@@ -162,10 +163,8 @@ at::Tensor adopt(at::Tensor result, Adopted& adopted) {
 
 }  // namespace
 
-void set_execution(Execution execution) { chosen = execution; }
-
 bool interprets() {
-  Execution execution = chosen.load(std::memory_order_relaxed);
+  Execution execution = execution_mode.load(std::memory_order_relaxed);
   return execution != Execution::kCompile && !is_tracing() && !has_own_step();
 }
 
@@ -175,14 +174,15 @@ bool dispatch_eagerly(const std::shared_ptr<Entry>& entry, const Arguments& argu
   const Description& call = *entry->description;
   auto is_recorded = [&] {
     const Trace& trace = step_trace();
-    return trace.needs_compile || (entry->is_hot && !trace.eager && chosen == Execution::kAuto);
+    return trace.needs_compile ||
+           (entry->is_hot && !trace.eager && execution_mode == Execution::kAuto);
   };
   if (std::lock_guard lock(trace_mutex()); is_recorded()) return false;
   // torch finds the results of an operator that has no Meta kernel with `zeros_like(a_fake)`.
   auto is_fake = [](const at::Tensor* x) { return x->storage().device_type() != kXla; };
   if (!call.may_run() || std::ranges::any_of(arguments.operands, is_fake)) return false;
   OpLog::Call logged{entry, arguments.scalars, {}, {}, 0, {}};
-  Twins twins(call, arguments);
+  CpuViews views(call, arguments);
   std::optional<OnHost> on_host(std::in_place);
   int64_t waited_ns = 0;
   while (true) {
@@ -190,7 +190,7 @@ bool dispatch_eagerly(const std::shared_ptr<Entry>& entry, const Arguments& argu
       std::lock_guard lock(trace_mutex());
       if (is_recorded()) return false;
       logged.phase = phase();
-      if (twins.bind(logged, waited_ns > 0)) break;
+      if (views.bind(logged, waited_ns > 0)) break;
     }
     if (!host::bring_to_host(arguments.operands)) {
       // Only a program keeps the state that a failed step would overwrite.
@@ -200,11 +200,11 @@ bool dispatch_eagerly(const std::shared_ptr<Entry>& entry, const Arguments& argu
     }
     waited_ns = now_ns() - start_ns;
   }
-  if (is_watched()) logged.site = current_site();
+  if (is_watched) logged.site = current_site();
 
   const c10::FunctionSchema& schema = call.op.schema();
   size_t count = schema.arguments().size();
-  Stack results = with_twins(torch::jit::last(*stack, count), twins.tensors);
+  Stack results = with_cpu_views(torch::jit::last(*stack, count), views.tensors);
   int64_t kernel_start = now_ns();
   if (!call.run(results, [&] { return draw_seed(arguments.generator); })) return false;
   int64_t end_ns = now_ns();
@@ -224,7 +224,7 @@ bool dispatch_eagerly(const std::shared_ptr<Entry>& entry, const Arguments& argu
       results[i] = std::move(converted);
     }
   }
-  twins.commit();
+  views.commit();
   on_host.reset();
 
   std::shared_ptr<OpLog> ended;
@@ -249,7 +249,7 @@ bool dispatch_eagerly(const std::shared_ptr<Entry>& entry, const Arguments& argu
       exchange_data(cell, std::move(data));
     }
     // Another thread may have ended the segment meanwhile.
-    if (twins.is_of_this_segment() && logged.results.size() == entry->results->size()) {
+    if (views.is_of_this_segment() && logged.results.size() == entry->results->size()) {
       log_dispatched(std::move(logged));
       current_log().spent_ns += end_ns - start_ns;
       current_log().waited_ns += waited_ns;
@@ -272,12 +272,9 @@ bool share_eagerly(const at::Tensor& to, const at::Tensor& from) {
   if (!is_logged) return write(to, read(from)), true;
   int32_t index = logged_index(target);
   OpLog& op_log = current_log();
-  op_log.calls.push_back({nullptr,
-                          {},
-                          {{index, false, false, 0}, {logged_index(source), false, false, 0}},
-                          {},
-                          0,
-                          phase()});
+  OpLog::Call& copy = op_log.calls.emplace_back();
+  copy.operands = {{index}, {logged_index(source)}};
+  copy.phase = phase();
   op_log.shared.insert(op_log.shared.end(), {layout_of(to), source.layout});
   write(to, source.value);
   keep_in_log(target, index);
@@ -286,9 +283,9 @@ bool share_eagerly(const at::Tensor& to, const at::Tensor& from) {
 
 std::optional<at::Tensor> read_eagerly(const at::Tensor& tensor) {
   static Metric &time = metric("TransferFromDeviceTime"), &volume = metric("InboundData");
-  if (!interprets() || runs_in_flight || is_watched()) return std::nullopt;
+  if (!interprets() || runs_in_flight || is_watched) return std::nullopt;
   int64_t start_ns = now_ns();
-  at::Tensor twin;
+  at::Tensor cpu_view;
   std::shared_ptr<OpLog> ended;
   {
     OnHost on_host;
@@ -297,22 +294,18 @@ std::optional<at::Tensor> read_eagerly(const at::Tensor& tensor) {
     if (!cell.value || step_trace().late_checks()) return std::nullopt;
     const c10::Storage* bytes = bytes_on_host(cell, geometry_of(tensor), false);
     if (!bytes) return std::nullopt;
-    twin = tensor_over(*bytes, geometry_of(tensor));
+    cpu_view = tensor_over(*bytes, geometry_of(tensor));
     if (cell.value.data()->segment == step_trace().segment) {
       if (!step_trace().cells.empty()) return std::nullopt;  // The read is a cut.
       ended = end_segment(/*wanted=*/false);
-      ++reads;
+      ++eager_reads;
     }
   }
   int64_t end_ns = now_ns();
   sample(time, end_ns - start_ns, end_ns);
   sample(volume, static_cast<int64_t>(tensor.nbytes()), end_ns);
   if (ended) host::segment_ended(std::move(ended));
-  return twin;
+  return cpu_view;
 }
-
-void set_runs_in_flight(bool in_flight) { runs_in_flight = in_flight; }
-
-int64_t eager_reads() { return reads; }
 
 }  // namespace xlaplugin

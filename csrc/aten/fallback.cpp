@@ -23,22 +23,6 @@ c10::IValue map_tensors(const c10::IValue& value, const Convert& convert) {
   });
 }
 
-// One CPU twin a tensor, so that a kernel still sees when two arguments are the same.
-class HostCopies {
- public:
-  at::Tensor operator[](const at::Tensor& tensor) {
-    if (!is_xla(tensor)) return tensor;
-    at::Tensor& twin = twins_[tensor.unsafeGetTensorImpl()];
-    if (!twin.defined()) {
-      twin = tensor.layout() == c10::kStrided ? view_on_host(tensor).clone() : tensor.cpu();
-    }
-    return twin;
-  }
-
- private:
-  std::unordered_map<const c10::TensorImpl*, at::Tensor> twins_;
-};
-
 bool is_generator(const c10::Argument& argument) {
   auto optional = argument.type()->cast<c10::OptionalType>();
   return (optional ? optional->getElementType() : argument.type())->kind() ==
@@ -84,7 +68,14 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
 
   const std::vector<c10::IValue> arguments = torch::jit::pop(*stack, schema.arguments().size());
-  HostCopies twins;
+  // Each tensor is copied once, so that the kernel still sees when two arguments are the same.
+  std::unordered_map<const c10::TensorImpl*, at::Tensor> copies;
+  auto copy_of = [&](const at::Tensor& tensor) {
+    if (!is_xla(tensor)) return tensor;
+    at::Tensor& copy = copies[tensor.unsafeGetTensorImpl()];
+    if (copy.defined()) return copy;
+    return copy = tensor.layout() == c10::kStrided ? view_on_host(tensor).clone() : tensor.cpu();
+  };
   torch::jit::Stack on_cpu;
   for (size_t i = 0; i < arguments.size(); ++i) {
     const c10::IValue& argument = arguments[i];
@@ -94,7 +85,7 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       on_cpu.emplace_back(
           at::detail::createCPUGenerator(draw_seed(argument.toOptional<at::Generator>())));
     } else {
-      on_cpu.push_back(map_tensors(argument, [&](const at::Tensor& t) { return twins[t]; }));
+      on_cpu.push_back(map_tensors(argument, copy_of));
     }
   }
   op.callBoxed(on_cpu);
@@ -104,13 +95,13 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     if (!alias || !alias->isWrite()) continue;
     map_tensors(arguments[i], [&](const at::Tensor& tensor) {
       if (!is_xla(tensor)) return tensor;
-      at::Tensor twin = twins[tensor];
-      if (twin.layout() != c10::kStrided) {
-        at::Tensor moved = twin.to(xla_device());
+      at::Tensor copy = copy_of(tensor);
+      if (copy.layout() != c10::kStrided) {
+        at::Tensor moved = copy.to(xla_device());
         return tensor.resize_as_sparse_(moved).copy_(moved);
       }
-      if (twin.sizes() != tensor.sizes()) resize(tensor, twin.sizes(), twin.strides());
-      return tensor.copy_(twin);
+      if (copy.sizes() != tensor.sizes()) resize(tensor, copy.sizes(), copy.strides());
+      return tensor.copy_(copy);
     });
   }
   for (size_t i = 0; i < on_cpu.size(); ++i) {
@@ -128,17 +119,15 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
 }
 
-// Reached by operators of other libraries. Each of ATen's has a recorder registered.
-TORCH_LIBRARY_IMPL(_, PrivateUse1, m) {
-  m.fallback(torch::CppFunction::makeFromBoxedFunction<&record_foreign>());
-}
-
 #define XLA_FALLBACK(key, kernel)                                     \
   TORCH_LIBRARY_IMPL(_, key, m) {                                     \
     m.fallback(torch::CppFunction::makeFromBoxedFunction<&kernel>()); \
   }
 
-// `_torch/sparse` has the operators that stay on the device.
+// Only other libraries' operators get here, since each of ATen's has a recorder registered.
+XLA_FALLBACK(PrivateUse1, record_foreign)
+
+// `_torch/sparse.py` has the sparse operators that stay on the device.
 XLA_FALLBACK(SparsePrivateUse1, run_on_cpu)
 XLA_FALLBACK(SparseCsrPrivateUse1, run_on_cpu)
 XLA_FALLBACK(QuantizedPrivateUse1, refuse)

@@ -1,5 +1,5 @@
-// What the kernels ask of the Python half; python/ has the definitions. Each takes the GIL, so none
-// may run under the trace lock.
+// What the kernels ask of Python; csrc/python has the definitions. Each takes the GIL, so none may
+// run under the trace lock.
 #pragma once
 
 #include <ATen/core/ivalue.h>
@@ -22,8 +22,8 @@ namespace host {
 // How the arguments of an operator are keyed.
 Policy policy(const c10::OperatorHandle& op);
 
-// What to do for a call not seen before. Raises what eager would raise, unless it is for the
-// interpreter, whose kernel has taken these arguments already.
+// Plans a call not seen before, and raises what eager would raise. With `for_interpreter`, the CPU
+// kernel has already accepted these arguments, so they are not checked again.
 std::shared_ptr<const Plan> plan(const std::shared_ptr<const Description>& call,
                                  c10::ArrayRef<c10::IValue> stack, bool for_interpreter);
 
@@ -48,18 +48,18 @@ at::Tensor evaluate(Graph& graph);
 // Raises the error for a read during the capture of a graph.
 void refuse_read();
 
-// Runs what is pending, and gives the cells of these tensors their values in the host's memory.
-// Gives false if one of them holds an error, or if a check of this thread's step has failed.
+// Runs what is pending, and returns the cells of these tensors their values in the host's memory.
+// Returns false if one of them holds an error, or if a check of this thread's step has failed.
 bool bring_to_host(c10::ArrayRef<const at::Tensor*> tensors);
 
-// Shows the policy a segment that has ended without Python.
+// Tells the tiering policy of a segment that has ended without Python.
 void segment_ended(std::shared_ptr<OpLog> op_log);
 
-// Compiles a graph of one node if need be, runs it, and gives its outputs as CPU tensors.
+// Compiles a graph of one node if need be, runs it, and returns its outputs as CPU tensors.
 std::vector<at::Tensor> run_alone(Graph graph);
 
-// The innermost line of the user's program on this thread's stack, as `call_sites.py` numbers it,
-// or 0. With `within_backward`, only a line that the running backward pass has called counts.
+// The innermost line of the user's script on this thread's stack, as `call_sites.py` numbers it, or
+// 0. With `within_backward`, only a line that the running backward pass has called counts.
 int32_t line(bool within_backward);
 
 }  // namespace host

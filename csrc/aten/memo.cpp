@@ -18,7 +18,7 @@ constexpr size_t kMinEntriesToSweep = 1 << 11;
 auto& entries = *new std::unordered_map<Key, std::shared_ptr<Entry>, KeyHash>;
 size_t next_sweep = kMinEntriesToSweep;
 
-// Of the entries with no plan, the half that was used longest ago goes.
+// Evicts the least recently used half of the entries that have no plan.
 void sweep() {
   std::vector<uint64_t> ages;
   for (const auto& [key, entry] : entries) {
@@ -29,32 +29,26 @@ void sweep() {
     auto middle = ages.begin() + ages.size() / 2;
     std::ranges::nth_element(ages, middle);
     std::erase_if(entries, [&](const auto& item) {
-      const auto& entry = item.second;  // The op_log may still hold one.
+      const auto& entry = item.second;  // An OpLog may still hold it.
       return !entry->is_planned() && entry->segment <= *middle && entry.use_count() == 1;
     });
   }
   next_sweep = entries.size() + kMinEntriesToSweep;
-  // Entries lie among the tensors of their time, and so keep malloc from giving that memory back.
+  // Entries lie between freed tensors in the heap, and keep malloc from returning that memory.
   malloc_trim(0);
 }
 
-// Null if the lowering and the kernel differ in more than strides.
+// A copy of `plan` whose results have the CPU kernel's strides. Null if the lowering and the kernel
+// differ in more than strides.
 std::shared_ptr<const Plan> with_strides_of_kernel(const Plan& plan, const Entry& entry) {
-  using Kind = Plan::Return::Kind;
+  if (plan.is_defined.size() > entry.results->size()) return nullptr;
   auto adjusted = std::make_shared<Plan>(plan);
-  auto fresh = adjusted->fresh.begin();
-  auto seen = entry.results->begin();
-  for (auto [kind, length] : plan.returns) {
-    int64_t count =
-        kind == Kind::kList ? length : kind == Kind::kTensor || kind == Kind::kUndefined;
-    if (count > entry.results->end() - seen) return nullptr;
-    for (; count > 0; --count, ++seen) {
-      if (kind == Kind::kUndefined) continue;
-      if (*seen && ((*seen)->dtype != fresh->dtype || (*seen)->sizes != fresh->sizes))
-        return nullptr;
-      if (*seen) fresh->strides = (*seen)->strides;
-      ++fresh;
-    }
+  for (size_t i = 0, next = 0; i < plan.is_defined.size(); ++i) {
+    if (!plan.is_defined[i]) continue;
+    Layout& fresh = adjusted->fresh[next++];
+    const Layout seen = (*entry.results)[i].value_or(fresh);
+    if (seen.dtype != fresh.dtype || seen.sizes != fresh.sizes) return nullptr;
+    fresh.strides = seen.strides;
   }
   return adjusted;
 }
@@ -78,7 +72,7 @@ std::shared_ptr<Entry> entry_of(const c10::OperatorHandle& op, const Policy& pol
 }
 
 std::shared_ptr<const Plan> plan_of(Entry& entry, c10::ArrayRef<c10::IValue> stack) {
-  TORCH_CHECK(!is_rehearsing(), "A rehearsal met a call that has no plan.");
+  TORCH_CHECK(!is_retracing(), "A retrace met a call that has no plan.");
   auto plan = host::plan(entry.description, stack, /*for_interpreter=*/false);
   std::lock_guard lock(trace_mutex());
   return entry.plan = plan;

@@ -3,7 +3,6 @@
 #include <ATen/SequenceNumber.h>
 #include <torch/csrc/autograd/function.h>
 
-#include <atomic>
 #include <mutex>
 
 #include "aten/host.h"
@@ -42,8 +41,6 @@ thread_local ForwardSites forward_sites;
 thread_local int32_t scope = 0;
 thread_local const Fallback* running_fallback = nullptr;
 
-std::atomic<bool> watching{false};
-std::atomic<int64_t> activities{0};
 std::mutex fallbacks_mutex;
 auto& finished = *new std::vector<Fallback>;
 
@@ -67,7 +64,7 @@ int32_t current_site() {
 
 int32_t exchange_scope(int32_t next) { return std::exchange(scope, next); }
 
-FallbackSpan::FallbackSpan(const std::string& name) : watched_(watching && !running_fallback) {
+FallbackSpan::FallbackSpan(const std::string& name) : watched_(is_watched && !running_fallback) {
   if (!watched_) return;
   fallback_ = {name, now_ns(), 0, static_cast<uint64_t>(pthread_self()), current_site()};
   running_fallback = &fallback_;
@@ -78,16 +75,8 @@ FallbackSpan::~FallbackSpan() {
   running_fallback = nullptr;
   fallback_.end_ns = now_ns();
   std::lock_guard lock(fallbacks_mutex);
-  if (watching) finished.push_back(std::move(fallback_));
+  if (is_watched) finished.push_back(std::move(fallback_));
 }
-
-void set_watched(bool watch) { watching = watch; }
-
-bool is_watched() { return watching; }
-
-void note_activity() { activities.fetch_add(1, std::memory_order_relaxed); }
-
-int64_t activity() { return activities; }
 
 std::string current_fallback() { return running_fallback ? running_fallback->name : ""; }
 

@@ -1,6 +1,7 @@
 // Where operators come from, and what the debugging tools see of the recorder.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -15,7 +16,7 @@ constexpr int kScopeBits = 14;
 // The site of the operator that this thread is recording. May take the GIL.
 int32_t current_site();
 
-// Makes `scope` this thread's, and gives the one that it replaces.
+// Makes `scope` this thread's, and returns the one that it replaces.
 int32_t exchange_scope(int32_t scope);
 
 struct Fallback {
@@ -39,17 +40,19 @@ class FallbackSpan {
 };
 
 // Whether Python listens for events.
-void set_watched(bool watch);
-bool is_watched();
+inline std::atomic<bool> is_watched = false;
 
 // Counts the start and the end of each operator, so the count is odd while one is at work.
-void note_activity();
-int64_t activity();
+struct Activity {
+  Activity() { count.fetch_add(1, std::memory_order_relaxed); }
+  ~Activity() { count.fetch_add(1, std::memory_order_relaxed); }
+  static inline std::atomic<int64_t> count = 0;
+};
 
 // The fallback that this thread is inside, or an empty string.
 std::string current_fallback();
 
-// Those that have ended since the last call.
+// The fallbacks that have ended since the last call.
 std::vector<Fallback> take_fallbacks();
 
 }  // namespace xlaplugin

@@ -1,17 +1,10 @@
 #include "aten/on_host.h"
 
-#include <ATen/EmptyTensor.h>
-
 #include <cstring>
 
+#include "aten/tensors.h"
+
 namespace xlaplugin {
-namespace {
-
-at::Tensor empty_on_host(const Layout& layout) {
-  return at::detail::empty_strided_cpu(layout.sizes, layout.strides, layout.dtype);
-}
-
-}  // namespace
 
 at::Tensor tensor_over(const c10::Storage& storage, const Geometry& view) {
   auto key =
@@ -50,9 +43,7 @@ c10::intrusive_ptr<Data> data_of(at::Tensor tensor) {
 }
 
 at::Tensor laid_out(const at::Tensor& tensor, const Layout& layout) {
-  Geometry view{tensor.scalar_type(),    tensor.sizes(),   tensor.strides(),
-                tensor.storage_offset(), tensor.is_conj(), tensor.is_neg()};
-  return matches(view, layout) ? tensor : empty_on_host(layout).copy_(tensor);
+  return matches(geometry_of(tensor), layout) ? tensor : empty_on_host(layout).copy_(tensor);
 }
 
 void exchange_data(Cell& cell, c10::intrusive_ptr<Data> data) {
@@ -63,9 +54,7 @@ void exchange_data(Cell& cell, c10::intrusive_ptr<Data> data) {
 
 const c10::Storage* bytes_on_host(Cell& cell, const Geometry& view, bool writes) {
   if (!cell.value) {
-    cell.layout = covers(view, cell.nbytes)
-                      ? Layout{view.dtype, c10::DimVector(view.sizes), c10::DimVector(view.strides)}
-                      : flat(view.dtype, cell.nbytes);
+    cell.layout = covers(view, cell.nbytes) ? layout_of(view) : flat(view.dtype, cell.nbytes);
     at::Tensor zeros = empty_on_host(cell.layout);
     if (cell.nbytes) std::memset(zeros.mutable_data_ptr(), 0, cell.nbytes);
     exchange_data(cell, data_of(std::move(zeros)));

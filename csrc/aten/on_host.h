@@ -1,6 +1,7 @@
 // Values in the host's memory, as tensors for ATen's CPU kernels.
 #pragma once
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/record_function.h>
 
@@ -24,6 +25,10 @@ class OnHost {
   Untraced no_tracer_;
 };
 
+inline at::Tensor empty_on_host(const Layout& layout) {
+  return at::detail::empty_strided_cpu(layout.sizes, layout.strides, layout.dtype);
+}
+
 // A tensor over `storage`, on the storage's device.
 at::Tensor tensor_over(const c10::Storage& storage, const Geometry& view);
 
@@ -32,10 +37,10 @@ inline at::Tensor tensor_of(const Data& data) {
   return tensor_over(data.host, {data.dtype, data.sizes, data.strides});
 }
 
-// Whether nothing else can reach the memory of `tensor`, which is all that its storage has.
+// Whether `tensor` fills its storage exactly, and nothing else can reach that memory.
 bool is_sole_owner(const at::Tensor& tensor);
 
-// Makes `data` hold a CPU tensor, or a copy of it if that is no sole owner.
+// Makes `data` hold a CPU tensor, which is copied first unless `is_sole_owner`.
 void hold(Data& data, at::Tensor tensor);
 c10::intrusive_ptr<Data> data_of(at::Tensor tensor);
 
@@ -47,7 +52,7 @@ at::Tensor laid_out(const at::Tensor& tensor, const Layout& layout);
 // trace lock and `OnHost`.
 const c10::Storage* bytes_on_host(Cell& cell, const Geometry& view, bool writes);
 
-// Gives the cell another node for its value, which to a op_log is no change. Needs the trace lock.
+// Swaps the cell's value without telling the OpLog, unlike `Cell::set`. Needs the trace lock.
 void exchange_data(Cell& cell, c10::intrusive_ptr<Data> data);
 
 }  // namespace xlaplugin

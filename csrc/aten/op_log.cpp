@@ -20,14 +20,19 @@ constexpr int64_t kRecentTicks = 24;
 
 // All guarded by the trace lock.
 auto& op_log = *new std::shared_ptr<OpLog>(std::make_shared<OpLog>());
-HotTrace stretch;
+HotTrace hot_trace;
 int64_t tick = 0;
 uint64_t last_serial = 0;
 
+// Whether these calls have enough work in them to be worth a program.
+bool is_notable(const HotTrace& part) {
+  return part.calls >= kNotableCalls || (part.calls > 1 && part.work_ns >= kNotableNs);
+}
+
 void end_hot_trace() {
   auto end = static_cast<int32_t>(op_log->calls.size());
-  if (stretch.work_ns && is_notable(stretch)) op_log->hot_traces.push_back(stretch);
-  stretch = {.begin = end, .end = end};
+  if (hot_trace.work_ns && is_notable(hot_trace)) op_log->hot_traces.push_back(hot_trace);
+  hot_trace = {.begin = end, .end = end};
 }
 
 void extend(HotTrace& part, const Entry& entry, int64_t work_ns) {
@@ -42,12 +47,12 @@ void note(Entry& entry, int64_t work_ns) {
     entry.is_rare = tick - std::exchange(entry.tick, tick) > kRecentTicks;
   }
   extend(op_log->all, entry, work_ns);
-  if (!entry.is_rare || !work_ns) return extend(stretch, entry, work_ns);
+  if (!entry.is_rare || !work_ns) return extend(hot_trace, entry, work_ns);
   if (op_log->first_rare < 0) op_log->first_rare = static_cast<int32_t>(op_log->calls.size()) - 1;
   end_hot_trace();
 }
 
-// Cells without data, which stand for those of a op_log.
+// Cells without data, which stand for an OpLog's cells during a retrace.
 class EmptyCells {
  public:
   explicit EmptyCells(const std::vector<LoggedCell>& cells)
@@ -91,7 +96,7 @@ void skip(const OpLog::Call& call, c10::ArrayRef<at::Tensor> operands, EmptyCell
   }
   for (size_t i = 0; i < call.results.size(); ++i) {
     if (call.results[i] < 0) continue;
-    // Its size may depend on values, and then the entry has that of another call.
+    // The result's size may depend on values, and then the entry has another call's layout.
     const c10::Storage& storage = empty_cells[call.results[i]];
     Layout layout = (*call.entry->results)[i].value_or(Layout{});
     if (!covers(whole(layout), storage.nbytes())) layout = flat(layout.dtype, storage.nbytes());
@@ -159,16 +164,12 @@ void log_dispatched(OpLog::Call call) {
 
 bool is_log_full() { return op_log->calls.size() >= kMaxCalls; }
 
-bool is_notable(const HotTrace& part) {
-  return part.calls >= kNotableCalls || (part.calls > 1 && part.work_ns >= kNotableNs);
-}
-
 std::shared_ptr<OpLog> end_segment(bool wanted) {
   static Metric& time = metric("ExecuteTime");
   static auto &runs = counter("ExecuteComputation"), &interpreted = counter("InterpretedRun");
   Trace& trace = step_trace();
   end_hot_trace();
-  stretch = {};
+  hot_trace = {};
   tick += is_notable(op_log->all);
   ++trace.segment;
   if (trace.ids.empty()) trace.uploaded_bytes = 0;
@@ -185,7 +186,7 @@ std::shared_ptr<OpLog> end_segment(bool wanted) {
     next->calls.reserve(op_log->calls.size());
     return std::exchange(op_log, std::move(next));
   }
-  // A loop of small reads comes here at every turn, so the vectors keep their memory.
+  // A loop of small reads comes here in every iteration, so the vectors keep their memory.
   trace.logged.clear();
   op_log->calls.clear();
   auto calls = std::move(op_log->calls);
@@ -194,9 +195,9 @@ std::shared_ptr<OpLog> end_segment(bool wanted) {
   return nullptr;
 }
 
-void OpLog::promote(int32_t begin, int32_t end) const {
+void OpLog::promote(const HotTrace& part) const {
   std::unordered_set<Entry*> entries;
-  for (const Call& call : c10::ArrayRef(calls).slice(begin, end - begin)) {
+  for (const Call& call : c10::ArrayRef(calls).slice(part.begin, part.end - part.begin)) {
     if (call.entry) entries.insert(call.entry.get());
   }
   std::erase_if(entries, [](Entry* entry) { return !prepare_to_record(*entry); });
@@ -214,7 +215,7 @@ std::optional<Graph> OpLog::retrace(
     if (!can && wanted.empty()) return std::nullopt;
   }
   OnHost below_modes;
-  OwnStep rehearsal;
+  OwnStep retracing;
   EmptyCells empty_cells(cells);
   auto layout = shared.begin();
   for (const Call& call : calls) {
@@ -237,9 +238,9 @@ std::optional<Graph> OpLog::retrace(
   }
   std::vector<Value> values;
   for (const auto& [cell, like] : wanted) {
-    at::Tensor ghost = tensor_over(empty_cells[cell], geometry_of(like));
+    at::Tensor view = tensor_over(empty_cells[cell], geometry_of(like));
     std::lock_guard lock(trace_mutex());
-    values.push_back(read(ghost));
+    values.push_back(read(view));
   }
   std::lock_guard lock(trace_mutex());
   return cut_traced(step_trace(), values);

@@ -9,7 +9,7 @@
 
 namespace xlaplugin {
 
-// Per operator. The masks have one bit an argument.
+// How one operator's calls are keyed and run. The masks have one bit for each argument.
 struct Policy {
   uint64_t slots = 0;      // Numbers here are scalars of the node, outside the graph key.
   uint64_t exact = 0;      // Slots whose very value decides a shape or an error.
@@ -20,7 +20,7 @@ struct Policy {
   bool overwrites = false;  // It sets all of its first argument, and reads none of it.
 
   bool communicates = false;
-  bool steps_parameters = false;  // It is a fused optimizer, which changes them in place.
+  bool steps_parameters = false;  // It is a fused optimizer, which updates parameters in place.
 
   // How it runs where operators are interpreted.
   enum class Dispatch {
@@ -35,7 +35,8 @@ struct Policy {
 
 class Description;
 
-// Per memo key. Operands are the xla tensors among the arguments, numbered in order.
+// How the calls with one memo key are recorded. Operands are the xla tensors among the arguments,
+// numbered in order.
 struct Plan {
   enum class Route { kRecord, kFallback, kRewrite };
 
@@ -50,21 +51,24 @@ struct Plan {
   };
 
   Route route = Route::kRecord;
-  std::string warning;            // Of a fallback, for when it has succeeded.
-  std::shared_ptr<PyRef> kernel;  // Of a rewrite.
+  std::string warning;            // Issued once the fallback has succeeded.
+  std::shared_ptr<PyRef> kernel;  // The Python function of a rewrite.
 
   // The node's results are the `fresh` tensors, and then the new values of the `writes`.
   std::shared_ptr<const Signature> signature;
-  // If it has checks: the same with none, and with a last result that says whether one has failed.
+  // For a call with checks: a variant without them, and one with an extra result that says whether
+  // one has failed.
   std::shared_ptr<const Signature> unchecked, flagged;
-  bool raises_at_call = false;  // As on CUDA, where it waits for the device too.
+  bool raises_at_call = false;  // The call waits for its checks, as it does on CUDA.
   int64_t work_ns = 0;          // See aten/work.h.
   std::vector<int32_t> reads;
   std::vector<Layout> fresh;
   std::vector<Write> writes;
   std::vector<Return> returns;
+  // For each of the kernel's `fresh_results`, whether `fresh` has it. The others are undefined.
+  std::vector<bool> is_defined;
   bool random = false;  // The node takes a seed, after its other scalars.
-  // The node leaves out no operand that the CPU's kernel might look at, though the lowering may.
+  // The node has every operand that the CPU kernel might read, even those the lowering ignores.
   bool has_all_operands = false;
   std::shared_ptr<const Description> description;
 };

@@ -1,6 +1,5 @@
 #include "aten/recorder.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/native/Resize.h>
 #include <c10/core/AutogradState.h>
@@ -19,11 +18,6 @@
 
 namespace xlaplugin {
 namespace {
-
-struct Activity {
-  Activity() { note_activity(); }
-  ~Activity() { note_activity(); }
-};
 
 // Null if there is none yet.
 std::shared_ptr<const Plan> known_plan(const Entry& entry, bool may_interpret) {
@@ -47,13 +41,12 @@ bool writes_shared_storage(const Plan& plan, const Arguments& arguments) {
   return uses > plan.writes.size();
 }
 
-// Whether they also share elements, unlike the parts of a flat buffer. It may err towards yes.
+// Whether a written operand overlaps another, unlike parts of a flat buffer. It may err towards
+// yes.
 bool writes_overlap(const Plan& plan, const Arguments& arguments) {
   std::vector<std::tuple<const Cell*, size_t, size_t, bool>> spans;
   for (const at::Tensor* x : arguments.operands) {
-    size_t end = at::detail::computeStorageNbytes(x->sizes(), x->strides(), x->itemsize(),
-                                                  x->storage_offset());
-    spans.emplace_back(&cell_of(*x), x->storage_offset() * x->itemsize(), end, false);
+    spans.emplace_back(&cell_of(*x), x->storage_offset() * x->itemsize(), bytes_needed(*x), false);
   }
   for (const auto& write : plan.writes) std::get<bool>(spans[write.operand]) = true;
   std::ranges::sort(spans);
@@ -67,7 +60,8 @@ bool writes_overlap(const Plan& plan, const Arguments& arguments) {
   return false;
 }
 
-// A fused optimizer has a list for each kind of tensor, of which the first has the parameters.
+// Calls a fused optimizer once for each parameter. Its first list has the parameters, and the other
+// lists match it.
 void step_one_by_one(const c10::OperatorHandle& op, const Stack& whole) {
   for (size_t i = 0; i < whole[0].toListRef().size(); ++i) {
     Stack one = whole;
@@ -88,12 +82,12 @@ void check_overlap(const Plan& plan, const Arguments& arguments, const Policy& p
   }
 }
 
-// Records the node and gives its fresh tensors.
+// Records the node and returns its fresh tensors.
 c10::SmallVector<at::Tensor, 3> record(const Plan& plan, Arguments& arguments, Checking checking,
                                        Entry* logged) {
-  bool is_real = !is_tracing() && !is_rehearsing();
+  bool is_real = !is_tracing() && !is_retracing();
   if (plan.random) {
-    // A capture gets its seeds from the node that it becomes.
+    // A traced function gets its seeds from the node that it becomes.
     if (is_real && is_capturing_graph) note_draw(arguments.generator);
     uint64_t seed = is_real ? draw_seed(arguments.generator) : 0;
     arguments.scalars.push_back(static_cast<int64_t>(seed));
@@ -129,7 +123,7 @@ c10::SmallVector<at::Tensor, 3> record(const Plan& plan, Arguments& arguments, C
     }
   }
   for (int32_t operand : plan.reads) values.push_back(read(*operands[operand]));
-  // In a capture, checks are decided for the one node that it becomes.
+  // A traced function's checks are decided for the one node that it becomes.
   bool has_checks = plan.flagged && !is_tracing();
   bool is_flagged = checking != Checking::kNone;
   Value result = current_trace().add(!has_checks  ? plan.signature
@@ -138,7 +132,7 @@ c10::SmallVector<at::Tensor, 3> record(const Plan& plan, Arguments& arguments, C
                                      std::move(values), std::move(arguments.scalars));
   if (is_flagged) step_trace().add_late_check({result.node, plan.signature->results});
   result.node->site = site;
-  if (plan.random && is_real && is_capturing_graph) note_drawer(*result.node);
+  if (plan.random && is_real && is_capturing_graph) note_random_node(*result.node);
   current_trace().needs_compile |= policy.dispatch == Policy::Dispatch::kInAStep;
   if (logged) log_recorded(*logged);
   for (const at::Tensor& tensor : fresh) {
@@ -196,7 +190,7 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet,
   // also abort the process, by taking the GIL while the interpreter exits.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
 
-  if (is_traced() && op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd)) {
+  if (is_jit_traced() && op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd)) {
     return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack);
   }
 
@@ -244,7 +238,7 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet,
     }
     replace_arguments(stack, count, *plan, std::move(fresh));
   }
-  if (is_tracing() || is_rehearsing()) return;
+  if (is_tracing() || is_retracing()) return;
   ++calls_;
   static Metric& tracing = metric("LazyTracing");
   if (int64_t end = now_ns(); plan->route == Plan::Route::kRecord)
@@ -252,7 +246,7 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet,
   cut_if_full();
 }
 
-bool Recorder::try_at_once(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+bool Recorder::try_eagerly(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   int64_t start = now_ns();
   Arguments arguments(this, *stack, policy(op));
   auto entry = entry_of(op, policy(op), *stack, arguments);

@@ -1,4 +1,4 @@
-// The one kernel behind nearly every ATen operator: it adds a node, or runs the call at once.
+// The one kernel behind nearly every ATen operator: it records a node, or dispatches eagerly.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -15,8 +15,8 @@ class Recorder final : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack);
 
-  // Gives false, having done nothing, for a call that should be recorded.
-  bool try_at_once(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+  // Returns false, having done nothing, for a call that should be recorded.
+  bool try_eagerly(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 
  private:
   const Policy& policy(const c10::OperatorHandle& op);

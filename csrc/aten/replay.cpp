@@ -42,7 +42,7 @@ void note_draw(const std::optional<at::Generator>& given) {
   capture->draws.push_back({index, source.get_offset() - capture->generators[index].start, -1});
 }
 
-void note_drawer(const Node& node) { capture->draws.back().position = node.position; }
+void note_random_node(const Node& node) { capture->draws.back().position = node.position; }
 
 void note_pinned(c10::intrusive_ptr<Data> data, const at::Tensor& source) {
   capture->pinned.push_back({std::move(data), source.detach()});
@@ -152,7 +152,7 @@ bool Replay::play() const {
 
   std::lock_guard lock(trace_mutex());
   Trace& trace = step_trace();
-  // The captured nodes keep state only through checks of their own.
+  // A replay's writes could not be undone if an earlier late check failed.
   if (trace.late_checks()) return false;
   std::vector<uint64_t> seeds = draw_seeds();
   std::vector<Value> starts(reads_.size());

@@ -15,11 +15,11 @@ class Replay {
   Replay(const Replay&) = delete;
   ~Replay();
 
-  // Both on one thread.
+  // Call both on the same thread.
   static void begin();
   static std::unique_ptr<Replay> end();
 
-  // Gives false, with nothing done, if the step has checks that have to be cut first.
+  // Returns false, with nothing done, if the step has checks that have to be cut first.
   bool play() const;
 
   // For reading only: its inputs have no data.
@@ -31,7 +31,7 @@ class Replay {
     at::Tensor source;
   };
 
-  // A generator moves on from where a replay finds it, just as it did in the capture.
+  // A replay advances each generator from its current offset, by as much as the capture did.
   struct Generator {
     at::Generator source;
     uint64_t start;
@@ -40,8 +40,8 @@ class Replay {
 
   struct Draw {
     size_t generator;
-    uint64_t offset;   // From the start.
-    int64_t position;  // Of its node.
+    uint64_t offset;   // From `Generator::start`.
+    int64_t position;  // The position of its node.
   };
 
  private:
@@ -69,8 +69,8 @@ class Replay {
 };
 
 // What the recorder tells the capture on its thread.
-void note_draw(const std::optional<at::Generator>& generator);  // Before the draw.
-void note_drawer(const Node& node);
+void note_draw(const std::optional<at::Generator>& generator);  // Call it before the draw.
+void note_random_node(const Node& node);
 void note_pinned(c10::intrusive_ptr<Data> data, const at::Tensor& source);
 
 }  // namespace xlaplugin

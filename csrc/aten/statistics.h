@@ -15,7 +15,7 @@ struct Metric {
   std::vector<std::pair<int64_t, int64_t>> samples;  // The latest (time, value), in a ring.
 };
 
-// The references stay valid for good.
+// The references stay valid for the life of the process.
 std::atomic<int64_t>& counter(const std::string& name);
 Metric& metric(const std::string& name);
 

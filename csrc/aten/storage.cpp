@@ -42,11 +42,6 @@ at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
                                            checked_dtype(dtype, device, pin_memory));
 }
 
-size_t bytes_needed(const at::Tensor& tensor) {
-  return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
-                                          tensor.storage_offset());
-}
-
 const at::Tensor& resize_(const at::Tensor& self, c10::IntArrayRef sizes,
                           std::optional<c10::MemoryFormat> format) {
   at::detail::check_size_nonnegative(sizes);
@@ -96,6 +91,11 @@ bool has_compatible_shallow_copy_type(const at::Tensor& self, const at::Tensor& 
 
 }  // namespace
 
+size_t bytes_needed(const at::Tensor& tensor) {
+  return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                          tensor.storage_offset());
+}
+
 // A storage can shrink under its tensors, which FSDP does to free parameters.
 Cell& checked_cell(const at::Tensor& tensor) {
   Cell& cell = cell_of(tensor);
@@ -113,6 +113,11 @@ void write(const at::Tensor& tensor, Value value) {
 int32_t placement_of(const at::Tensor& tensor) {
   std::lock_guard lock(trace_mutex());
   return cell_of(tensor).placement;
+}
+
+Value value_of(const at::Tensor& tensor) {
+  std::lock_guard lock(trace_mutex());
+  return cell_of(tensor).value;
 }
 
 at::Tensor allocate(const Layout& layout) {

@@ -28,7 +28,9 @@ inline Geometry geometry_of(const at::Tensor& tensor) {
           tensor.storage_offset(), tensor.is_conj(), tensor.is_neg()};
 }
 
-// The cell of a tensor that lies within its storage.
+inline Layout layout_of(const at::Tensor& tensor) { return layout_of(geometry_of(tensor)); }
+
+// Like `cell_of`, but raises if the tensor reaches past the end of its storage.
 Cell& checked_cell(const at::Tensor& tensor);
 
 // Both need the trace lock.
@@ -39,7 +41,9 @@ void write(const at::Tensor& tensor, Value value);
 void register_device();
 
 // storage.cpp
-int32_t placement_of(const at::Tensor& tensor);
+size_t bytes_needed(const at::Tensor& tensor);   // From the start of its storage.
+int32_t placement_of(const at::Tensor& tensor);  // Takes the trace lock.
+Value value_of(const at::Tensor& tensor);        // Of its whole cell. Takes the trace lock.
 at::Tensor allocate(const Layout& layout);
 void resize(const at::Tensor& tensor, c10::IntArrayRef sizes, c10::IntArrayRef strides);
 

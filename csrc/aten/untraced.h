@@ -3,22 +3,29 @@
 
 #include <memory>
 
+// Declared here because their header is slow to compile.
 namespace torch::jit::tracer {
 struct TracingState;
-}
+const std::shared_ptr<TracingState>& getTracingState();
+void setTracingState(std::shared_ptr<TracingState> state);
+}  // namespace torch::jit::tracer
 
 namespace xlaplugin {
 
-// Whether the tracer has looked through the running operator, and waits for those that it calls.
-bool is_traced();
+// Whether `torch.jit.trace` is recording the operators that the running one calls.
+inline bool is_jit_traced() { return torch::jit::tracer::getTracingState() != nullptr; }
 
-// The tracer stays on below an operator that it looks through, such as `convolution`. It would take
-// our copies for constants, and give Python tensors in place of sizes.
+// The tracer stays on inside an operator that it does not record whole, such as `convolution`. It
+// would take our copies for constants, and give Python tensors in place of sizes.
 class Untraced {
  public:
-  Untraced();
+  Untraced() : state_(torch::jit::tracer::getTracingState()) {
+    if (state_) torch::jit::tracer::setTracingState(nullptr);
+  }
   Untraced(const Untraced&) = delete;
-  ~Untraced();
+  ~Untraced() {
+    if (state_) torch::jit::tracer::setTracingState(std::move(state_));
+  }
 
  private:
   std::shared_ptr<torch::jit::tracer::TracingState> state_;

@@ -5,7 +5,9 @@
 namespace xlaplugin {
 namespace {
 
-// Roughly those of two cores. Only the ratio to `policy.cost_ns` matters.
+constexpr int64_t kCallNs = 4000;  // The cost of the smallest call.
+
+// Roughly the rates of two cores. Only the ratio to `cost_ns` in `tiering/policy.py` matters.
 constexpr double kBytesPerNs = 10, kMultiplyAddsPerNs = 40;
 
 double elements(const Layout& layout) { return c10::multiply_integers(layout.sizes); }

@@ -6,10 +6,7 @@
 
 namespace xlaplugin {
 
-// What the smallest call costs.
-constexpr int64_t kCallNs = 4000;
-
-// `results` has the fresh ones, in order.
+// `results` has the layouts of the fresh results, in order.
 int64_t estimated_ns(const Description& call, c10::ArrayRef<Layout> results);
 
 }  // namespace xlaplugin

@@ -1,18 +1,20 @@
-// Runs an ATen CPU kernel inside an XLA:CPU program; `_lowering/native.py` emits the calls.
+// Runs an ATen CPU kernel inside an XLA:CPU program. `_lowering/platforms/cpu/aten_calls.py` emits
+// the calls.
 //
 // A call is cut into slices that run single-threaded on XLA's own pool. With OpenMP, each pool
 // thread would start a team of its own, and the teams would fight XLA's other work for the cores.
+#include "cpu/aten_call.h"
+
 #include <ATen/OpMathType.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/util/Synchronized.h>
 #include <xla/ffi/api/ffi.h>
 
 #include <bit>
-
-#include "cpu/kernel_errors.h"
 
 // Both are per thread, unlike at::set_num_threads. A build of torch may lack either library.
 extern "C" {
@@ -43,6 +45,8 @@ class SingleThreaded {
 
 constexpr int64_t kSliceBytes = 1 << 19;
 
+auto& kernel_errors = *new c10::Synchronized<std::unordered_map<std::string, std::string>>;
+
 struct Argument {
   c10::IValue value;
   int64_t split = -1;  // The dimension along which the slices divide a tensor, if they do.
@@ -54,8 +58,8 @@ struct Argument {
   }
 };
 
-// The program describes the call in words of its own, with no pointers or process-local ids, so
-// that it still runs after a trip through the disk cache.
+// The program describes the call as a list of integers, with no pointers or process-local ids, so
+// that it still runs when loaded from the disk cache.
 class Reader {
  public:
   explicit Reader(ffi::Span<const int64_t> words) : next_(words.begin()) {}
@@ -110,7 +114,7 @@ class Reader {
 };
 
 struct Result {
-  int64_t position;  // Among the tensors that it returns, or ~i for an argument i that it changes.
+  int64_t position;  // Its index among the returned tensors, or ~i for a mutated argument i.
   Argument target;
   std::vector<at::Tensor> terms;  // One a slice. A result that is not split is their sum.
 };
@@ -118,8 +122,8 @@ struct Result {
 struct Job {
   explicit Job(c10::OperatorHandle op) : op(std::move(op)) {}
 
-  // A slice for each thread, and more while that keeps ATen's temporaries in the cache and what
-  // every slice has to go through again stays small beside its share.
+  // Chooses the number of slices: one for each thread, and more while that keeps ATen's temporaries
+  // in the cache and the operands that are not split stay small beside a slice's share.
   void divide(int64_t most, int64_t threads) {
     int64_t divided = 0, repeated = 0;
     auto weigh = [&](const Argument& item) {
@@ -134,8 +138,7 @@ struct Job {
   }
 
   void compute(int64_t slice) {
-    using torch::jit::Stack;
-    Stack stack;
+    torch::jit::Stack stack;
     for (const Argument& argument : arguments) stack.push_back(argument.slice(slice, slices));
     bool in_place = stack.size() < op.schema().arguments().size();
     if (in_place) {
@@ -145,7 +148,7 @@ struct Job {
                                 : result.target.slice(slice, slices));
       }
     }
-    Stack changed(stack.size());
+    torch::jit::Stack changed(stack.size());
     for (const Result& result : results) {
       if (result.position >= 0) continue;
       changed[~result.position] = stack[~result.position] =
@@ -173,7 +176,7 @@ struct Job {
     }
   }
 
-  // In a fixed order, so that every run rounds alike. Half precision is rounded once.
+  // Adds in a fixed order, so that every run rounds alike. Half precision is rounded once.
   void sum_terms() {
     for (const Result& result : results) {
       if (result.target.split >= 0 || slices == 1) continue;
@@ -203,7 +206,7 @@ struct Job {
     if (++finished < slices) return;
     if (!failed) guarded([&] { sum_terms(); });
     if (failure && (*failure = failed)) {
-      note_kernel_error(op.schema().name(), error);
+      kernel_errors.withLock([&](auto& errors) { errors[op.schema().name()] = error; });
       // What follows in the program still runs, and might take these for indices.
       for (const Result& result : results) {
         const at::Tensor& target = result.target.value.toTensor();
@@ -220,8 +223,8 @@ struct Job {
   c10::OperatorHandle op;
   std::vector<Argument> arguments;
   std::vector<Result> results;
-  // For a kernel that may refuse its data: a flag that reports it, where the run goes on. Such a
-  // call is not sliced, and has threads of its own.
+  // Set for a kernel that may reject its data: the run goes on, and this output reports the error.
+  // Such a call is not sliced, and may use ATen's own threads.
   bool* failure = nullptr;
   int64_t slices = 1;
   std::atomic<int64_t> started{0};
@@ -261,6 +264,11 @@ ffi::Future call_aten(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Re
 }
 
 }  // namespace
+
+std::string kernel_error(const std::string& op) {
+  return kernel_errors.withLock([&](auto& errors) { return errors[op]; });
+}
+
 }  // namespace xlaplugin
 
 extern "C" C10_EXPORT XLA_FFI_Error* xlaplugin_call_aten(XLA_FFI_CallFrame* frame) {

@@ -1,5 +1,5 @@
-// XLA:CPU drops its own barriers before it merges equal work. This call it cannot see through. Its
-// results are its operands' buffers, so there is nothing to do.
+// XLA:CPU drops its own barriers before it merges equal work, but it cannot see through this custom
+// call. The results alias the operands, so the handler has nothing to do.
 #include <c10/macros/Export.h>
 #include <xla/ffi/api/ffi.h>
 

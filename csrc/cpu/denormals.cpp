@@ -11,9 +11,9 @@ namespace {
 
 std::atomic<bool> flushes_denormals{false}, is_pool_set{false};
 
-// No thread leaves until all have come, so each of the pool's takes one of these tasks.
-struct Roll {
-  bool attend() {
+// No thread leaves until all have arrived, so each thread of the pool runs exactly one task.
+struct Rendezvous {
+  bool arrive() {
     at::globalContext().setFlushDenormal(flushes_denormals);
     std::unique_lock lock(mutex);
     if (--absent <= 0) changed.notify_all();
@@ -34,10 +34,10 @@ xla::ffi::Error set_denormal_mode(xla::ffi::ThreadPool pool,
   static std::mutex one_device_at_a_time;
   std::lock_guard lock(one_device_at_a_time);
   if (is_pool_set) return xla::ffi::Error::Success();
-  auto roll = std::make_shared<Roll>();
-  roll->absent = pool.num_threads() + 1;
-  for (int64_t i = 0; i < pool.num_threads(); ++i) pool.Schedule([roll] { roll->attend(); });
-  is_pool_set = roll->attend();
+  auto rendezvous = std::make_shared<Rendezvous>();
+  rendezvous->absent = pool.num_threads() + 1;
+  for (int64_t i = 0; i < pool.num_threads(); ++i) pool.Schedule([=] { rendezvous->arrive(); });
+  is_pool_set = rendezvous->arrive();
   return xla::ffi::Error::Success();
 }
 

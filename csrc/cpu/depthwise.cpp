@@ -3,6 +3,7 @@
 // oneDNN would reorder the channels of every operand and result, which takes longer than the
 // arithmetic. Here a plane is copied into a padded buffer, with a part for each remainder of the
 // strides. Each tap of the window is then one fixed offset in that buffer, whatever the row.
+#include <ATen/ceil_div.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/zeros.h>
 #include <torch/library.h>
@@ -15,6 +16,11 @@ namespace xlaplugin {
 namespace {
 
 constexpr int64_t kBlock = 4 * kLanes;
+
+float* floats_of(const at::Tensor& tensor) {
+  TORCH_CHECK(tensor.is_contiguous() && tensor.dim() == 4);
+  return tensor.data_ptr<float>();
+}
 
 struct Tap {
   int64_t offset, weight;
@@ -68,8 +74,8 @@ class Planes {
         width_(y.size(3)),
         pitch_(width_ + (weight.size(3) - 1) * window[5] / step_) {
     int64_t rows = height_ + (weight.size(2) - 1) * window[4] / window[0];
-    length = rounded_up(height_ * pitch_, kBlock);
-    part = rounded_up(rows * pitch_, kBlock);
+    length = at::round_up(height_ * pitch_, kBlock);
+    part = at::round_up(rows * pitch_, kBlock);
     auto offset_of = [&](int64_t row, int64_t column) {
       int64_t index = row % window[0] * step_ + column % step_;
       return index * part + row / window[0] * pitch_ + column / step_;
@@ -82,12 +88,12 @@ class Planes {
     for (int64_t row = 0; row < std::min(x.size(2), rows * window[0] - window[2]); ++row) {
       for (int64_t first = 0; first < std::min(step_, columns); ++first) {
         runs_.push_back({row * x.size(3) + first, offset_of(row + window[2], first + window[3]),
-                         (columns - first + step_ - 1) / step_});
+                         at::ceil_div(columns - first, step_)});
       }
     }
   }
 
-  // With room for the taps of the last block.
+  // A buffer of `count` parts, with room for the taps of the last block.
   std::vector<float> buffer(int64_t count) const { return std::vector<float>((count + 2) * part); }
 
   void pad_input(const float* plane, float* padded) const {
@@ -106,7 +112,7 @@ class Planes {
   }
 
   const int64_t batch, channels, multiplier, input, output, parts;
-  int64_t length, part;  // Of a padded output, and of each part of a padded input.
+  int64_t length, part;  // The sizes of a padded output, and of each part of a padded input.
   std::vector<Tap> taps;
 
  private:
@@ -142,15 +148,15 @@ at::Tensor& depthwise(const at::Tensor& x, const at::Tensor& weight, c10::IntArr
 }
 
 at::Tensor& depthwise_input_grad(const at::Tensor& grad, const at::Tensor& weight,
-                                 c10::IntArrayRef window, at::Tensor& of_x) {
-  const Planes planes(of_x.zero_(), weight, grad, window);
+                                 c10::IntArrayRef window, at::Tensor& grad_x) {
+  const Planes planes(grad_x.zero_(), weight, grad, window);
   std::vector<std::vector<Tap>> by_part(planes.parts);
   for (auto [offset, index] : planes.taps) {
     by_part[offset / planes.part].push_back({-(offset % planes.part), index});
   }
   auto sums = planes.buffer(planes.parts), room = planes.buffer(0);
   const float *source = floats_of(grad), *weights = floats_of(weight);
-  float *padded = room.data() + planes.part, *target = of_x.data_ptr<float>();
+  float *padded = room.data() + planes.part, *target = grad_x.data_ptr<float>();
   for (int64_t plane = 0; plane < planes.batch * planes.channels; ++plane) {
     const float* own = weights + plane % planes.channels * planes.multiplier * planes.taps.size();
     for (int64_t m = 0; m < planes.multiplier;
@@ -162,13 +168,13 @@ at::Tensor& depthwise_input_grad(const at::Tensor& grad, const at::Tensor& weigh
     }
     planes.unpad_input(sums.data(), target + plane * planes.input);
   }
-  return of_x;
+  return grad_x;
 }
 
 at::Tensor depthwise_weight_grad(const at::Tensor& grad, const at::Tensor& x,
                                  const at::Tensor& weight, c10::IntArrayRef window) {
   const Planes planes(x, weight, grad, window);
-  auto padded = planes.buffer(planes.parts), of_y = planes.buffer(0), mask = planes.buffer(0);
+  auto padded = planes.buffer(planes.parts), grad_y = planes.buffer(0), mask = planes.buffer(0);
   planes.pad_output(std::vector<float>(planes.output, 1).data(), mask.data());
   at::Tensor lanes = at::zeros({weight.numel(), kLanes}, weight.options());
   const float *source = floats_of(x), *grads = floats_of(grad);
@@ -178,8 +184,8 @@ at::Tensor depthwise_weight_grad(const at::Tensor& grad, const at::Tensor& x,
     planes.pad_input(source + plane * planes.input, padded.data());
     float* sums = all + plane % planes.channels * planes.multiplier * size;
     for (int64_t m = 0; m < planes.multiplier; ++m, sums += size, grads += planes.output) {
-      planes.pad_output(grads, of_y.data());
-      multiply(sums, of_y.data(), mask.data(), padded.data(), planes.length, planes.taps);
+      planes.pad_output(grads, grad_y.data());
+      multiply(sums, grad_y.data(), mask.data(), padded.data(), planes.length, planes.taps);
     }
   }
   return lanes.sum(1).view(weight.sizes());
@@ -187,7 +193,7 @@ at::Tensor depthwise_weight_grad(const at::Tensor& grad, const at::Tensor& x,
 
 }  // namespace
 
-// Only programs call them, with the shapes that `_lowering/ops/_cpu_convolution.py` has checked.
+// Only programs call these, with shapes that `_lowering/platforms/cpu/convolution.py` has checked.
 TORCH_LIBRARY_FRAGMENT(xlaplugin, m) {
   m.def("depthwise(Tensor x, Tensor weight, int[] window, *, Tensor(a!) out) -> Tensor(a!)",
         depthwise);

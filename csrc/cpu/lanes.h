@@ -1,12 +1,10 @@
 // Vectors of float32, for the kernels that we write ourselves.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include <cstdint>
 
-// A function with this has a second body for processors with wider vectors. What it calls has to be
-// `XLA_INLINED` to share that.
+// `XLA_VECTORISED` compiles a second copy of a function for processors with wider vectors. What it
+// calls has to be `XLA_INLINED` to get those instructions too.
 #ifdef __x86_64__
 #define XLA_VECTORISED [[gnu::target_clones("fma", "default")]]
 #else
@@ -28,16 +26,6 @@ XLA_INLINED const Lanes& lanes(const float* first) {
 XLA_INLINED float sum_of(const Lanes& x) {
   Lanes half = x + Lanes{x[4], x[5], x[6], x[7], x[0], x[1], x[2], x[3]};
   return (half[0] + half[2]) + (half[1] + half[3]);
-}
-
-// Of a batch of images, or of their filters.
-inline float* floats_of(const at::Tensor& tensor) {
-  TORCH_CHECK(tensor.is_contiguous() && tensor.dim() == 4);
-  return tensor.data_ptr<float>();
-}
-
-constexpr int64_t rounded_up(int64_t count, int64_t unit) {
-  return (count + unit - 1) / unit * unit;
 }
 
 }  // namespace xlaplugin

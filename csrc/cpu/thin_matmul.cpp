@@ -1,6 +1,5 @@
-// Float32 products of a few rows and a matrix, as in decoding. Their time goes to fetching the
-// matrix. A BLAS would first pack it, or read it as one stream on one thread, at a third of the
-// rate.
+// Float32 matmuls of a few rows by a matrix, as in decoding, which are bound by memory bandwidth. A
+// BLAS would first pack the matrix, or read it as one stream on one thread, at a third of the rate.
 #include <ATen/EmptyTensor.h>
 #include <ATen/TensorIterator.h>
 #include <ATen/ops/mm.h>
@@ -12,10 +11,10 @@
 namespace xlaplugin {
 namespace {
 
-constexpr int64_t kMaxThinRows = 8;  // As in `_lowering/ops/matmul.py`.
+constexpr int64_t kMaxThinRows = 8;  // As in `_lowering/platforms/cpu/matmul.py`.
 constexpr int64_t kNumbersForAThread = 1 << 14;
 constexpr int64_t kColumnsInCache = 1 << 10;
-// Shorter dense runs fill too few lanes, unless ATen's call would take longer than the product.
+// Shorter dense runs fill too few lanes. A tiny matmul still gains by avoiding ATen's overhead.
 constexpr int64_t kMinRun = 32, kMaxTinyWork = 1 << 11;
 constexpr int kStreams = 4;
 
@@ -80,8 +79,8 @@ XLA_INLINED void add_rows(const Thin& job, int64_t first, int64_t apart, int64_t
   }
 }
 
-// The streams lie far apart, so that the processor fetches ahead in each.
-XLA_VECTORISED void add_product(const Thin job, int64_t begin, int64_t end) {
+// Reads `b` in several streams that lie far apart, so that the processor prefetches each.
+XLA_VECTORISED void add_matmul(const Thin job, int64_t begin, int64_t end) {
   if (job.by_columns) {
     int64_t apart = (end - begin) / kStreams;
     for (int64_t i = begin; i < begin + apart; ++i) add_columns<kStreams>(job, i, apart);
@@ -122,12 +121,12 @@ void multiply_thin(const at::Tensor& rows, const at::Tensor& b, const float* bia
       float* sums = job.sums + row * job.sums_pitch + begin;
       bias ? std::copy_n(bias + begin, count, sums) : std::fill_n(sums, count, 0.f);
     }
-    add_product(job, begin, begin + count);
+    add_matmul(job, begin, begin + count);
   };
   int64_t work = job.rows * job.inner, columns = b.size(1);
   if (work * columns < 2 * kNumbersForAThread || at::get_num_threads() == 1)
     return compute(0, columns);
-  // `at::parallel_for` has threads only in code that is built with OpenMP, as this loop was.
+  // `at::parallel_for` has threads only in code built with OpenMP, as TensorIterator is.
   at::Tensor first = out.select(0, 0);
   at::TensorIterator::borrowing_nullary_op(first).for_each(
       [&](char** data, const int64_t*, int64_t count, int64_t) {
@@ -177,7 +176,7 @@ at::Tensor& thin_matmul(const at::Tensor& a, const at::Tensor& b, at::Tensor& ou
 
 }  // namespace
 
-// Only programs call it, with the shapes that `_lowering/ops/matmul.py` has checked.
+// Only programs call it, with shapes that `_lowering/platforms/cpu/matmul.py` has checked.
 TORCH_LIBRARY_FRAGMENT(xlaplugin, m) {
   m.def("thin_matmul(Tensor a, Tensor b, *, Tensor(a!) out) -> Tensor(a!)", thin_matmul);
   add_substitute("aten::mm", thin_or_not);

@@ -25,7 +25,7 @@ XLA_VECTORISED bool is_zero(const float* row, int64_t length) {
   return std::all_of(row + i, row + length, [](float x) { return x == 0; });
 }
 
-// It may give false for finite numbers whose sum overflows.
+// It may return false for finite numbers whose sum overflows.
 bool are_finite(c10::ArrayRef<at::Tensor> tensors) {
   return std::ranges::all_of(
       tensors, [](const at::Tensor& x) { return std::isfinite(x.sum().item<float>()); });
@@ -33,10 +33,10 @@ bool are_finite(c10::ArrayRef<at::Tensor> tensors) {
 
 constexpr int64_t kRowsToProbe = 16;
 
-// Less of a saving would go to the copies and the check.
+// A smaller saving would be lost to the copies and the check for finite values.
 bool is_worth_skipping(int64_t kept, int64_t rows) { return 4 * kept <= 3 * rows; }
 
-// The rows of `x` that are not zero, if its product with `other` should do without the rest.
+// The indices of the nonzero rows of `x`, if its matmul with `other` should skip the rest.
 std::optional<at::Tensor> rows_to_keep(const at::Tensor& x, const at::Tensor& other) {
   if (x.stride(1) != 1) return std::nullopt;
   const int64_t rows = x.size(0), length = x.size(1), pitch = x.stride(0);
@@ -61,7 +61,8 @@ at::Tensor rows_of(const at::Tensor& x, const at::Tensor& rows) {
   return x.stride(1) == 1 ? x.index_select(0, rows) : x.t().index_select(1, rows).t();
 }
 
-// A layer's input gets the gradient's rows, and its weight their sum, from one side or the other.
+// Zero rows of `a` give zero rows of the result, as in the gradient of a layer's input. Zero
+// columns of `a` or zero rows of `b` drop terms of the sum, as in the gradient of its weight.
 at::Tensor& skipping_matmul(const at::Tensor& a, const at::Tensor& b, at::Tensor& out) {
   if (auto rows = rows_to_keep(a, b)) {
     return out.zero_().index_add_(0, *rows, at::mm(rows_of(a, *rows), b));
@@ -72,7 +73,8 @@ at::Tensor& skipping_matmul(const at::Tensor& a, const at::Tensor& b, at::Tensor
   return at::mm_out(out, rows_of(a.t(), *terms).t(), rows_of(b, *terms));
 }
 
-// Up to the last whose gradient is not zero, and at least one. The features are dense.
+// Counts the queries up to the last whose gradient is not zero, and at least one. The last
+// dimension of `grad` must be dense.
 int64_t queries_in_use(const at::Tensor& grad) {
   auto rows = grad.accessor<const float, 4>();
   for (int64_t query = rows.size(2) - 1; query > 0; --query) {
@@ -93,18 +95,18 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> skipping_attention_backward(
   int64_t queries = q.size(2), used = queries_in_use(grad);
   bool skips = is_worth_skipping(used, queries) && are_finite({q, k, v, y, log_total});
   auto first = [&](const at::Tensor& x) { return skips ? x.slice(2, 0, used) : x; };
-  auto [of_q, of_k, of_v] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
+  auto [grad_q, grad_k, grad_v] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
       first(grad), first(q), k, v, first(y), first(log_total), dropout, causal,
       mask ? first(*mask) : mask, scale);
-  if (!skips) return {of_q, of_k, of_v};
-  at::Tensor of_all = at::zeros_like(q);
-  first(of_all).copy_(of_q);
-  return {of_all, of_k, of_v};
+  if (!skips) return {grad_q, grad_k, grad_v};
+  at::Tensor grad_all = at::zeros_like(q);
+  first(grad_all).copy_(grad_q);
+  return {grad_all, grad_k, grad_v};
 }
 
 }  // namespace
 
-// Only programs call them, with the shapes that `_lowering/ops` has checked.
+// Only programs call these, with shapes that `_lowering/platforms/cpu` has checked.
 TORCH_LIBRARY_FRAGMENT(xlaplugin, m) {
   m.def("skipping_matmul(Tensor a, Tensor b, *, Tensor(a!) out) -> Tensor(a!)", skipping_matmul);
   m.def("skipping_attention_backward", skipping_attention_backward);

@@ -15,6 +15,10 @@ inline c10::Device xla_device() { return {kXla, 0}; }
 // Whether this thread is capturing a graph: see aten/replay.h.
 inline thread_local bool is_capturing_graph = false;
 
+// Set on an accelerator. On the CPU, eager decomposes attention with dropout, and scripts may count
+// on the second derivative that it then has.
+inline std::atomic<bool> fuses_attention_dropout = false;
+
 // guard.cpp
 void check_device(c10::Device device);
 
@@ -34,14 +38,15 @@ c10::Allocator* pinned_allocator();
 bool is_pinned(const void* data);
 inline std::atomic<bool> locks_pages = false;  // Whether the device reads locked memory directly.
 
-// Says whether `data` is a pinned block that is now locked. The caller must hold the block.
+// Locks the pages of a large pinned block, and returns whether they are now locked. The caller must
+// keep the block alive.
 bool lock_pages(const void* data);
 
 // generator.cpp
 at::Generator make_generator();
 const at::Generator& default_generator();
 
-// Advances `generator`, or the default one, and gives the seed of one random operator.
+// Advances `generator`, or the default one, and returns the seed of one random operator.
 uint64_t draw_seed(const std::optional<at::Generator>& generator);
 
 }  // namespace xlaplugin

@@ -29,7 +29,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::Stream getStreamFromGlobalPool(c10::Device, bool) const override { return stream(); }
   c10::Stream exchangeStream(c10::Stream) const override { return stream(); }
 
-  // An override from torch 2.13 on.
+  // This overrides a method that torch has only from 2.13 on.
   virtual bool isStreamCapturing(const c10::Stream&) const { return is_capturing_graph; }
 
   // Pending work never finishes unless it is cut, so a query that only looked would spin for ever.
@@ -40,7 +40,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void synchronizeEvent(void*) const override { host::synchronize(); }
   void block(void*, const c10::Stream&) const override {}
 
-  // An event with timing waits for the device, so that the time between two is a true one.
+  // Recording a timed event waits for the device, so that elapsed times are accurate.
   void record(void** event, const c10::Stream&, c10::DeviceIndex,
               c10::EventFlag flag) const override {
     if (flag == c10::EventFlag::BACKEND_DEFAULT) host::synchronize();

@@ -1,5 +1,6 @@
 // Pinned memory. A large block is locked for the device when it is first uploaded. Locking is slow,
 // so such a block is kept for reuse when it is freed. All other blocks are ordinary host memory.
+#include <ATen/ceil_div.h>
 #include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <pthread.h>
@@ -50,7 +51,7 @@ void release_spare(size_t allowed) {
 
 std::pair<void*, Block> large_block(size_t nbytes) {
   // Batches of about one size should share blocks, and at most a fifth of one is wasted.
-  size_t unit = std::bit_floor(nbytes) / 4, size = (nbytes + unit - 1) / unit * unit;
+  size_t size = at::round_up(nbytes, std::bit_floor(nbytes) / 4);
   {
     std::lock_guard lock(mutex);
     if (auto found = spare.lower_bound(size); found != spare.end() && found->first <= 2 * size) {
@@ -99,7 +100,7 @@ struct PinnedAllocator final : at::HostAllocator {
   void reset_peak_stats() override {}
 };
 
-// Without one, `torch.accelerator.empty_host_cache` follows a null pointer.
+// Without a host allocator, `torch.accelerator.empty_host_cache` follows a null pointer.
 auto* const host_allocator = [] {
   auto* allocator = new PinnedAllocator;
   at::setHostAllocator(kXla, allocator);

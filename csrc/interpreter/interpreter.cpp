@@ -11,7 +11,7 @@ namespace {
 
 using Tensors = c10::SmallVector<at::Tensor, 4>;
 
-struct Step {
+struct Instruction {
   const std::shared_ptr<const Signature>& signature;
   c10::ArrayRef<int32_t> operands;
   c10::ArrayRef<int64_t> scalars;
@@ -33,10 +33,9 @@ Layout next_layout(const int64_t*& word) {
   return {dtype, {sizes, strides}, {strides, word}};
 }
 
-at::Tensor access(const Step& step, Tensors operands) {
-  const Key& words = step.signature->access;
-  if (words[0] == kRestore) return std::move(operands[0]);
-  if (words[0] == kEither) return std::move(operands[0]);
+at::Tensor access(const Instruction& node, Tensors operands) {
+  const Key& words = node.signature->access;
+  if (words[0] == kRestore || words[0] == kEither) return std::move(operands[0]);
   const int64_t* word = words.data() + 4;
   Layout view = next_layout(word);
   if (words[0] == kBlank) return empty(view.dtype, view.sizes).zero_();
@@ -45,10 +44,10 @@ at::Tensor access(const Step& step, Tensors operands) {
   operands[0].reset();
   if (words[0] == kWrite) base = own(std::move(base));
   at::Tensor part = tensor_over(base.storage(), {view.dtype, view.sizes, view.strides,
-                                                 step.scalars[0], words[1] != 0, words[2] != 0});
+                                                 node.scalars[0], words[1] != 0, words[2] != 0});
   if (words[0] == kRead) return part.resolve_conj().resolve_neg();
   for (int64_t dim = 0; dim < part.dim(); ++dim) {
-    if (part.stride(dim) != 0) continue;  // Otherwise all along it get the same value.
+    if (part.stride(dim) != 0) continue;  // An expanded dimension is written only once.
     part = part.narrow(dim, 0, 1);
     operands[1] = operands[1].narrow(dim, 0, 1);
   }
@@ -57,15 +56,15 @@ at::Tensor access(const Step& step, Tensors operands) {
 }
 
 // The results as the plan has them, or none if the kernel's differ.
-std::optional<Tensors> by_kernel(const Step& step, Tensors& read) {
-  const Plan& plan = *step.signature->plan;
+std::optional<Tensors> by_kernel(const Instruction& node, Tensors& read) {
+  const Plan& plan = *node.signature->plan;
   const Description& call = *plan.description;
   // A factory such as `ones_like` looks only at the shape of its operand.
   if (!(plan.has_all_operands || plan.reads.empty()) || !call.may_run()) return std::nullopt;
   c10::SmallVector<at::Tensor, 8> operands(call.operands.size());
   for (size_t i = 0; i < read.size(); ++i) {
     at::Tensor& operand = operands[plan.reads[i]] = std::move(read[i]);
-    // A copy into another layout has no node, and some kernels count on their caller's.
+    // A copy into another layout records no node, but some kernels rely on their caller's strides.
     const Layout& layout = call.operands[plan.reads[i]];
     if (covers(whole(layout), operand.nbytes())) operand = laid_out(operand, layout);
   }
@@ -78,47 +77,41 @@ std::optional<Tensors> by_kernel(const Step& step, Tensors& read) {
   for (size_t i = 0; i < operands.size(); ++i) {
     if (!operands[i].defined()) operands[i] = empty(call.operands[i].dtype, call.operands[i].sizes);
   }
-  Stack stack = call.arguments(operands, step.scalars, c10::kCPU);
-  if (!call.run(stack, [&] { return plan.random ? step.scalars.back() : 0; })) {
+  Stack stack = call.arguments(operands, node.scalars, c10::kCPU);
+  if (!call.run(stack, [&] { return plan.random ? node.scalars.back() : 0; })) {
     for (size_t i = 0; i < read.size(); ++i) read[i] = std::move(operands[plan.reads[i]]);
     return std::nullopt;
   }
 
-  using Kind = Plan::Return::Kind;
   auto given = fresh_results(call.op.schema(), stack);
-  auto next = given.begin();
   Tensors results;
-  for (auto [kind, length] : plan.returns) {
-    next += kind == Kind::kUndefined;
-    for (int64_t count = kind == Kind::kList ? length : kind == Kind::kTensor; count > 0; --count) {
-      const Layout& layout = plan.fresh[results.size()];
-      TORCH_CHECK(next < given.end());
-      results.push_back(next->defined() ? std::move(*next)
-                                        : empty(layout.dtype, layout.sizes).zero_());
-      TORCH_CHECK(results.back().scalar_type() == layout.dtype &&
-                  results.back().sizes() == layout.sizes);
-      ++next;
-    }
+  for (size_t i = 0; i < plan.is_defined.size(); ++i) {
+    if (!plan.is_defined[i]) continue;
+    const Layout& layout = plan.fresh[results.size()];
+    TORCH_CHECK(i < given.size());
+    if (!given[i].defined()) given[i] = empty(layout.dtype, layout.sizes).zero_();
+    TORCH_CHECK(given[i].scalar_type() == layout.dtype && given[i].sizes() == layout.sizes);
+    results.push_back(std::move(given[i]));
   }
   for (const auto& write : plan.writes) results.push_back(std::move(operands[write.operand]));
   // The kernel would have raised if a check had failed.
-  if (step.signature->effects) results.push_back(empty(c10::kBool, {}).zero_());
+  if (node.signature->effects) results.push_back(empty(c10::kBool, {}).zero_());
   return results;
 }
 
-Tensors by_program(const Step& step, const Tensors& operands) {
+Tensors by_program(const Instruction& node, const Tensors& operands) {
   Graph graph;
-  graph.key = {1, step.signature->id};
+  graph.key = {1, node.signature->id};
   for (const at::Tensor& operand : operands) {
     graph.key.push_back(~static_cast<int32_t>(graph.inputs.size()));
     graph.inputs.push_back(data_of(operand));
   }
-  graph.key.push_back(step.signature->results);
-  for (int32_t i = 0; i < step.signature->results; ++i) graph.key.push_back(i);
+  graph.key.push_back(node.signature->results);
+  for (int32_t i = 0; i < node.signature->results; ++i) graph.key.push_back(i);
   graph.key.push_back(0);
-  graph.signatures = {step.signature};
+  graph.signatures = {node.signature};
   graph.sites = {0};
-  graph.scalars.assign(step.scalars.begin(), step.scalars.end());
+  graph.scalars.assign(node.scalars.begin(), node.scalars.end());
   std::vector<at::Tensor> outputs = host::run_alone(std::move(graph));
   return {outputs.begin(), outputs.end()};
 }
@@ -138,18 +131,18 @@ class Interpreter {
                             : kind == kRead || kind == kWrite;
       // With no failure, a restore wants neither its flag nor the earlier value.
       size_t skips = kind == kRestore ? 2 : 0;
-      steps_.push_back({signature, {word + 1 + skips, operands - skips}, {scalar, scalars}});
+      nodes_.push_back({signature, {word + 1 + skips, operands - skips}, {scalar, scalars}});
       word += 1 + operands;
       scalar += scalars;
       values += signature->results;
       if (signature->effects ||
           (plan && (!plan->has_all_operands || plan->description->may_decline())))
-        may_fail_ = steps_.size();
+        may_fail_ = nodes_.size();
     }
     outputs_ = {word + 1, static_cast<size_t>(*word)};
     values_.resize(values);
-    for (const Step& step : steps_) {
-      for (int32_t operand : step.operands) ++slot(operand).uses;
+    for (const Instruction& node : nodes_) {
+      for (int32_t operand : node.operands) ++slot(operand).uses;
     }
     for (int32_t output : outputs_) ++slot(output).uses;
   }
@@ -160,17 +153,17 @@ class Interpreter {
       for (size_t i = 0; i < inputs_.size(); ++i) inputs_[i].tensor = tensor_of(*graph_.inputs[i]);
     }
     auto value = values_.begin();
-    for (size_t index = 0; index < steps_.size(); ++index) {
+    for (size_t index = 0; index < nodes_.size(); ++index) {
       if (index == may_fail_) take_inputs();
-      const Step& step = steps_[index];
+      const Instruction& node = nodes_[index];
       Tensors operands;
-      for (int32_t operand : step.operands) operands.push_back(take(operand));
+      for (int32_t operand : node.operands) operands.push_back(take(operand));
       std::optional<Tensors> results;
-      if (!step.signature->plan) {
-        results.emplace().push_back(access(step, std::move(operands)));
-      } else if (!(results = by_kernel(step, operands))) {
+      if (!node.signature->plan) {
+        results.emplace().push_back(access(node, std::move(operands)));
+      } else if (!(results = by_kernel(node, operands))) {
         TORCH_CHECK(may_compile_);
-        results = by_program(step, operands);
+        results = by_program(node, operands);
       }
       for (at::Tensor& result : *results) {
         if (value->uses) value->tensor = std::move(result);
@@ -198,7 +191,8 @@ class Interpreter {
     return --held.uses ? held.tensor : std::move(held.tensor);
   }
 
-  // Those that have been overwritten, once nothing is left that could fail.
+  // Takes the memory of the inputs that no cell holds any more, so that kernels can write in place.
+  // Call it only once no remaining node can fail.
   void take_inputs() {
     std::lock_guard lock(trace_mutex());
     for (const auto& data : graph_.inputs) {
@@ -210,10 +204,10 @@ class Interpreter {
 
   const Graph& graph_;
   const bool may_compile_;
-  std::vector<Step> steps_;
+  std::vector<Instruction> nodes_;
   std::vector<Slot> inputs_, values_;
   c10::ArrayRef<int32_t> outputs_;
-  size_t may_fail_ = 0;  // This many steps, from the first.
+  size_t may_fail_ = 0;  // The number of leading nodes among which one may fail.
 };
 
 }  // namespace

@@ -1,5 +1,5 @@
-// The numbers of `_lowering/ops/random.py`, for the interpreter. That draws through `jax.random`
-// with a Philox 4x32-10 key (Salmon, Moraes, Dror and Shaw, 2011), except for dropout.
+// Substitutes that draw the same numbers as `_lowering/ops/random.py`. Except for dropout, that
+// uses `jax.random` with a Philox 4x32-10 key (Salmon, Moraes, Dror and Shaw, 2011).
 #include <ATen/TensorIterator.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/empty.h>
@@ -87,7 +87,7 @@ bool draw(const c10::OperatorHandle& op, Stack& stack, Seed seed, bool is_for_fl
 
 bool uniform(const c10::OperatorHandle& op, Stack& stack, Seed seed) {
   double low = Named(op, stack).get("from", 0.0), high = Named(op, stack).get("to", 1.0);
-  // Larger bounds may not fit the dtype, which the lowering's caller words.
+  // Larger bounds may not fit the dtype. The planner raises the error for that.
   if (!(low <= high && low > -3e4 && high < 3e4)) return false;
   return draw(op, stack, seed, true, [&](const at::Tensor& target, uint64_t key) {
     auto dtype = target.scalar_type();
@@ -151,7 +151,7 @@ bool dropout(const c10::OperatorHandle&, Stack& stack, Seed seed) {
   });
   if (!x.is_contiguous()) kept = at::empty_like(x, c10::kBool).copy_(kept);
   double scale = p == 1 ? 0 : x.element_size() == 8 ? 1 / (1 - p) : 1 / static_cast<float>(1 - p);
-  // A product with bytes is vectorised, and one with bools is not.
+  // Multiplying by bytes is vectorised, and by bools is not.
   stack = {x.mul(kept.view(c10::kByte)).mul_(scale), kept};
   return true;
 }

@@ -1,5 +1,4 @@
-// For the interpreter: operators that the device has and the CPU lacks, as `_lowering/ops` has
-// them.
+// Substitute kernels, for operators whose CPU kernel is missing or differs from the lowering.
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
@@ -23,7 +22,7 @@ Tensor plus(const Tensor& x, const c10::IValue& term) {
   return maybe(term).defined() ? x + term.toTensor() : x;
 }
 
-// The flash kernel needs the features of a position side by side.
+// The flash kernel needs a dense last dimension.
 Tensor by_rows(const c10::IValue& value) {
   const Tensor& x = value.toTensor();
   return x.stride(-1) == 1 ? x : x.clone(c10::MemoryFormat::Contiguous);
@@ -33,7 +32,8 @@ std::optional<Tensor> mask_of(const Named& named, const Tensor& query, const Ten
   Tensor mask = maybe(named["attn_bias"]);
   if (!mask.defined()) return std::nullopt;
   while (mask.dim() < 4) mask = mask.unsqueeze(0);
-  mask.expand({query.size(0), query.size(1), query.size(2), key.size(2)});  // It throws if unfit.
+  // This throws if the mask does not broadcast.
+  mask.expand({query.size(0), query.size(1), query.size(2), key.size(2)});
   return mask.to(query.scalar_type()).expand({-1, -1, -1, key.size(2)}).contiguous();
 }
 
@@ -60,11 +60,11 @@ bool attention_backward(const c10::OperatorHandle& op, Stack& stack, Seed) {
   Named named(op, stack);
   if (named["dropout_p"].toDouble() != 0) return false;
   Tensor query = by_rows(named["query"]), key = by_rows(named["key"]);
-  auto [of_query, of_key, of_value] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
+  auto [d_query, d_key, d_value] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
       by_rows(named["grad_out"]), query, key, by_rows(named["value"]), by_rows(named["out"]),
       named["logsumexp"].toTensor(), 0, named["is_causal"].toBool(), mask_of(named, query, key),
       named["scale"].toOptional<double>());
-  stack = {std::move(of_query), std::move(of_key), std::move(of_value), Tensor()};
+  stack = {std::move(d_query), std::move(d_key), std::move(d_value), Tensor()};
   return true;
 }
 
@@ -83,14 +83,14 @@ bool lstm_cell_backward(const c10::OperatorHandle&, Stack& stack, Seed) {
   if (stack.size() != 6) return false;
   std::vector<Tensor> part = stack[4].toTensor().chunk(4, 1);
   Tensor squashed = stack[3].toTensor().tanh();
-  Tensor of_hidden = maybe(stack[0]).defined() ? stack[0].toTensor() : at::zeros_like(squashed);
-  Tensor of_cell = plus(at::tanh_backward(of_hidden * part[3], squashed), stack[1]);
-  Tensor gates = at::cat({at::sigmoid_backward(of_cell * part[2], part[0]),
-                          at::sigmoid_backward(of_cell * stack[2].toTensor(), part[1]),
-                          at::tanh_backward(of_cell * part[0], part[2]),
-                          at::sigmoid_backward(of_hidden * squashed, part[3])},
+  Tensor d_hidden = maybe(stack[0]).defined() ? stack[0].toTensor() : at::zeros_like(squashed);
+  Tensor d_cell = plus(at::tanh_backward(d_hidden * part[3], squashed), stack[1]);
+  Tensor gates = at::cat({at::sigmoid_backward(d_cell * part[2], part[0]),
+                          at::sigmoid_backward(d_cell * stack[2].toTensor(), part[1]),
+                          at::tanh_backward(d_cell * part[0], part[2]),
+                          at::sigmoid_backward(d_hidden * squashed, part[3])},
                          1);
-  stack = {gates, of_cell * part[1], stack[5].toBool() ? gates.sum(0) : Tensor()};
+  stack = {gates, d_cell * part[1], stack[5].toBool() ? gates.sum(0) : Tensor()};
   return true;
 }
 
@@ -110,18 +110,18 @@ bool gru_cell_backward(const c10::OperatorHandle&, Stack& stack, Seed) {
   Tensor grad = stack[0].toTensor();
   std::vector<Tensor> saved = stack[1].toTensor().chunk(5, 1);
   const Tensor &reset = saved[0], &update = saved[1], &next = saved[2];
-  Tensor of_next = at::tanh_backward(grad * (1 - update), next);
-  Tensor of_reset = at::sigmoid_backward(of_next * saved[4], reset);
-  Tensor of_update = at::sigmoid_backward(grad * (saved[3] - next), update);
-  Tensor input = at::cat({of_reset, of_update, of_next}, 1);
-  Tensor state = at::cat({of_reset, of_update, of_next * reset}, 1);
+  Tensor d_next = at::tanh_backward(grad * (1 - update), next);
+  Tensor d_reset = at::sigmoid_backward(d_next * saved[4], reset);
+  Tensor d_update = at::sigmoid_backward(grad * (saved[3] - next), update);
+  Tensor input = at::cat({d_reset, d_update, d_next}, 1);
+  Tensor state = at::cat({d_reset, d_update, d_next * reset}, 1);
   bool has_bias = stack[2].toBool();
   stack = {input, state, grad * update, has_bias ? input.sum(0) : Tensor(),
            has_bias ? state.sum(0) : Tensor()};
   return true;
 }
 
-// The CPU's kernels walk through memory, as if each gradient and state lay like its parameter.
+// The CPU's kernels assume that each gradient and state has the strides of its parameter.
 bool fused_optimizer(const c10::OperatorHandle& op, Stack& stack, Seed) {
   std::vector<std::pair<Tensor, Tensor>> copies;
   std::vector<Tensor> params = stack[0].toTensorVector();
@@ -146,7 +146,7 @@ bool fused_optimizer(const c10::OperatorHandle& op, Stack& stack, Seed) {
     }
     stack[i] = list;
   }
-  // Its step counts have to be float32, and the device's may be float64.
+  // The CPU kernel needs float32 step counts, and the device's may be float64.
   if (auto index = op.schema().argumentIndexWithName("state_steps")) {
     stack[*index] = map_items(
         stack[*index], [](const c10::IValue& step) { return step.toTensor().to(c10::kFloat); });
@@ -163,7 +163,7 @@ bool matrix_exp(const c10::OperatorHandle& op, Stack& stack, Seed) {
   return true;
 }
 
-// CUDA's kernel counts integers, and code that asks "is this the CPU?" passes them.
+// CUDA's kernel accepts integers, and libraries pass them on any device but the CPU.
 bool histc(const c10::OperatorHandle& op, Stack& stack, Seed) {
   c10::ScalarType dtype = stack[0].toTensor().scalar_type();
   bool is_integer = c10::isIntegralType(dtype, /*includeBool=*/false) && stack.size() == 4;

@@ -1,9 +1,9 @@
 // Sends scaled_dot_product_attention to one fused operator, which torch would otherwise decompose.
-#include "ops/attention.h"
-
 #include <ATen/Context.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/native/transformers/attention.h>
+
+#include "device/device.h"
 
 namespace at::native {
 namespace {
@@ -16,7 +16,7 @@ bool is_transformed(const Tensor& tensor) {
 }
 
 // The decomposition stays for torch.func, for broadcast batches and masks that need a gradient, and
-// for dropout except in half precision on an accelerator. It also words the errors.
+// for dropout except in half precision on an accelerator. It also raises for bad arguments.
 int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& value,
                          const std::optional<Tensor>& mask, double dropout, bool is_causal,
                          std::optional<double>, bool enable_gqa) {

@@ -1,4 +1,4 @@
-// torch's fused recurrent cells have no forward derivative. With a tangent they are taken apart.
+// torch's fused recurrent cells have no forward derivative, so dual tensors get a decomposition.
 #include <ATen/TensorOperators.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/cat.h>
@@ -11,15 +11,16 @@ namespace {
 
 using Parts = std::vector<at::Tensor>;
 
-// Both take the gates of the input, those of the hidden state, and the state.
-Parts gru_cell(const Parts& of_input, const Parts& of_hidden, const at::Tensor& hidden) {
-  at::Tensor r = (of_input[0] + of_hidden[0]).sigmoid(), z = (of_input[1] + of_hidden[1]).sigmoid();
-  at::Tensor n = (of_input[2] + r * of_hidden[2]).tanh();
-  return {n + z * (hidden - n), at::cat({r, z, n, hidden, of_hidden[2]}, 1)};
+// Both return the results of the fused operator, whose last is the workspace for backward.
+Parts gru_cell(const Parts& input_gates, const Parts& hidden_gates, const at::Tensor& hidden) {
+  at::Tensor r = (input_gates[0] + hidden_gates[0]).sigmoid();
+  at::Tensor z = (input_gates[1] + hidden_gates[1]).sigmoid();
+  at::Tensor n = (input_gates[2] + r * hidden_gates[2]).tanh();
+  return {n + z * (hidden - n), at::cat({r, z, n, hidden, hidden_gates[2]}, 1)};
 }
 
-Parts lstm_cell(const Parts& of_input, const Parts& of_hidden, const at::Tensor& cell) {
-  auto gate = [&](int index) { return of_input[index] + of_hidden[index]; };
+Parts lstm_cell(const Parts& input_gates, const Parts& hidden_gates, const at::Tensor& cell) {
+  auto gate = [&](int index) { return input_gates[index] + hidden_gates[index]; };
   at::Tensor i = gate(0).sigmoid(), f = gate(1).sigmoid(), g = gate(2).tanh();
   at::Tensor o = gate(3).sigmoid(), next = f * cell + i * g;
   return {o * next.tanh(), next, at::cat({i, f, g, o}, 1)};

@@ -14,8 +14,7 @@ namespace xlaplugin {
 namespace py = pybind11;
 
 // The module `torch_xlaplugin._torch.bridge`, whose functions C++ calls.
-py::handle bridge();
-void set_bridge(py::object module);
+inline py::handle bridge;
 
 // Runs `body` with the GIL. A Python exception keeps its type on its way through the dispatcher.
 template <typename Body>
@@ -34,20 +33,15 @@ auto in_python(const Body& body) {
 inline PyRef keep(py::object object) { return PyRef(object.release().ptr()); }
 inline py::object borrow(const PyRef& ref) { return py::reinterpret_borrow<py::object>(ref.get()); }
 
-py::object dtype_object(c10::ScalarType dtype);
-
 // A contiguous NumPy array of `data.host`, which is not written to afterwards.
 py::array snapshot_of(Data& data);
 
-// The buffer of data that has one. If it lies in a bundle, that is taken apart.
+// The device buffer of `data`, which must have one. A packed buffer is unpacked first.
 py::object buffer_of(Data& data);
 
-// Gives data that has a finished buffer a view of it as its `host`, or gives false for a failed
-// one.
+// Sets `data.host` to a view of its buffer, whose run must have ended. Returns false if the value
+// is poisoned or cannot be viewed.
 bool view_buffer(Data& data);
-
-// A read-only CPU tensor over a contiguous array.
-at::Tensor tensor_over(const py::array& array, c10::ScalarType dtype);
 
 py::object launch_of(Graph graph);
 

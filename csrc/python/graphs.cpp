@@ -14,7 +14,7 @@ namespace {
 // Passes each call on to an `XLAGraph`.
 class AcceleratorGraph final : public at::GraphImplInterface {
  public:
-  AcceleratorGraph() : graph_(in_python([] { return keep(bridge().attr("XLAGraph")()); })) {}
+  AcceleratorGraph() : graph_(in_python([] { return keep(bridge.attr("XLAGraph")()); })) {}
 
   void capture_begin(c10::MempoolId_t, at::GraphCaptureMode) override { call("capture_begin"); }
   void capture_end() override { call("capture_end"); }
@@ -48,7 +48,7 @@ static void register_graph() {}
 namespace xlaplugin {
 
 void host::refuse_read() {
-  in_python([] { bridge().attr("refuse_read")(); });
+  in_python([] { bridge.attr("refuse_read")(); });
 }
 
 void bind_graphs(py::module_& module) {

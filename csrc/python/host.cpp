@@ -5,15 +5,11 @@
 #include <ATen/ThreadLocalState.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/record_function.h>
-#include <c10/core/InferenceMode.h>
 #include <c10/util/strides.h>
-#include <torch/csrc/Dtype.h>
 #include <torch/csrc/DynamicTypes.h>
 
 #include "aten/on_host.h"
-#include "aten/recorder.h"
 #include "aten/tensors.h"
-#include "aten/untraced.h"
 #include "aten/work.h"
 #include "interpreter/interpreter.h"
 #include "python/bindings.h"
@@ -29,39 +25,32 @@ TORCH_PYTHON_API c10::IValue toIValue(py::handle object, const c10::TypePtr& typ
 namespace xlaplugin {
 namespace {
 
-PyObject* bridge_module = nullptr;
-
 // Our Python code calls torch, and the user's modes, autocast, tracer and profiler must not see it.
 class BelowUserModes {
  public:
   BelowUserModes() {
     at::impl::PythonTorchFunctionTLS::set_disabled_state(at::impl::ALL_DISABLED);
     c10::impl::TorchDispatchModeTLS::set_state({});
-    auto keys = c10::impl::tls_local_dispatch_key_set();
-    keys.included_ = c10::default_included_set;
-    keys.excluded_ = c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView;
-    c10::impl::_force_tls_local_dispatch_key_set(keys);
     c10::GradMode::set_enabled(false);
   }
 
  private:
   at::ThreadLocalStateGuard restore_{at::ThreadLocalState()};
   at::DisableRecordFunctionGuard no_profiler_;
-  Untraced no_tracer_;
+  OnHost on_host_;
 };
 
 py::tuple tuple_of(c10::IntArrayRef ints) { return py::tuple(py::cast(ints.vec())); }
 
-Layout layout_of(py::handle layout) {
+Layout read_layout(py::handle layout) {
   auto ints = [&](const char* name) {
     return c10::DimVector(c10::IntArrayRef(layout.attr(name).cast<std::vector<int64_t>>()));
   };
-  py::object dtype = layout.attr("dtype");
-  return {reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type, ints("shape"), ints("strides")};
+  return {layout.attr("dtype").cast<c10::ScalarType>(), ints("shape"), ints("strides")};
 }
 
 py::object operator_of(const c10::OperatorHandle& op) {
-  return bridge().attr("operator")(op.operator_name().name, op.operator_name().overload_name);
+  return bridge.attr("operator")(op.operator_name().name, op.operator_name().overload_name);
 }
 
 // torch's own conversion would make an integer from 2^63 on negative.
@@ -76,7 +65,7 @@ py::object plain_argument(const c10::IValue& value, const c10::Argument& argumen
   if (auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
   if (value.isUnsigned() && !value.isInt()) return number_of(value.toScalar());
   if (value.isInt()) {
-    if (type->kind() == c10::ScalarTypeType::Kind) return dtype_object(value.toScalarType());
+    if (type->kind() == c10::ScalarTypeType::Kind) return py::cast(value.toScalarType());
     if (type->kind() == c10::MemoryFormatType::Kind) return py::cast(value.toMemoryFormat());
     if (type->kind() == c10::LayoutType::Kind) {
       auto* layout = reinterpret_cast<PyObject*>(torch::getTHPLayout(value.toLayout()));
@@ -100,17 +89,17 @@ class Describer {
     py::object index = is_slot ? py::object(py::int_(scalars_++)) : py::none();
     if (value.isTensor() && is_xla(value.toTensor())) {
       const at::Tensor& tensor = value.toTensor();
-      return bridge().attr("Operand")(tuple_of(tensor.sizes()), tuple_of(tensor.strides()),
-                                      dtype_object(tensor.scalar_type()), operands_++);
+      return bridge.attr("Operand")(tuple_of(tensor.sizes()), tuple_of(tensor.strides()),
+                                    tensor.scalar_type(), operands_++);
     }
     if (value.isTensor() && is_cpu_scalar(value.toTensor())) {
       const at::Tensor& tensor = value.toTensor();
       bool wrapped = tensor.unsafeGetTensorImpl()->is_wrapped_number();
-      return bridge().attr("Number")(index, number_of(tensor.item()), tensor,
-                                     wrapped ? py::none() : dtype_object(tensor.scalar_type()));
+      return bridge.attr("Number")(index, number_of(tensor.item()), tensor,
+                                   wrapped ? py::none() : py::cast(tensor.scalar_type()));
     }
     py::object plain = plain_argument(value, argument);
-    return is_slot ? bridge().attr("Number")(index, plain, plain) : plain;
+    return is_slot ? bridge.attr("Number")(index, plain, plain) : plain;
   }
 
  private:
@@ -148,7 +137,7 @@ void read_call(Plan& plan, py::handle call, const c10::FunctionSchema& schema) {
   for (py::handle write : call.attr("writes")) {
     py::object resize = write.attr("resize");
     plan.writes.push_back({write.attr("operand").cast<int32_t>(),
-                           resize.is_none() ? std::nullopt : std::optional(layout_of(resize))});
+                           resize.is_none() ? std::nullopt : std::optional(read_layout(resize))});
   }
   py::list returns = call.attr("returns");
   for (size_t i = 0, next = 0; i < schema.returns().size(); ++i) {
@@ -159,14 +148,17 @@ void read_call(Plan& plan, py::handle call, const c10::FunctionSchema& schema) {
     py::object result = returns[next++];
     if (result.is_none()) {
       plan.returns.push_back({Kind::kUndefined});
+      plan.is_defined.push_back(false);
     } else if (py::isinstance<py::int_>(result)) {
       plan.returns.push_back({Kind::kInt, result.cast<int64_t>()});
     } else if (py::isinstance<py::list>(result)) {
       plan.returns.push_back({Kind::kList, static_cast<int64_t>(py::len(result))});
-      for (py::handle item : result) plan.fresh.push_back(layout_of(item));
+      for (py::handle item : result) plan.fresh.push_back(read_layout(item));
+      plan.is_defined.insert(plan.is_defined.end(), py::len(result), true);
     } else {
       plan.returns.push_back({Kind::kTensor});
-      plan.fresh.push_back(layout_of(result));
+      plan.fresh.push_back(read_layout(result));
+      plan.is_defined.push_back(true);
     }
   }
   plan.raises_at_call = call.attr("raises_at_call").cast<bool>();
@@ -192,14 +184,6 @@ void read_call(Plan& plan, py::handle call, const c10::FunctionSchema& schema) {
 
 }  // namespace
 
-py::handle bridge() { return bridge_module; }
-
-void set_bridge(py::object module) { bridge_module = module.release().ptr(); }
-
-py::object dtype_object(c10::ScalarType dtype) {
-  return py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(torch::getTHPDtype(dtype)));
-}
-
 py::array snapshot_of(Data& data) {
   at::Tensor tensor;
   {
@@ -213,12 +197,13 @@ py::array snapshot_of(Data& data) {
   }
   py::capsule owner(new c10::Storage(tensor.storage()),
                     [](void* storage) { delete static_cast<c10::Storage*>(storage); });
-  py::dtype dtype = bridge().attr("numpy_dtype")(dtype_object(data.dtype));
+  py::dtype dtype = bridge.attr("numpy_dtype")(data.dtype);
   return py::array(dtype, std::vector<int64_t>(data.sizes.begin(), data.sizes.end()),
                    tensor.const_data_ptr(), owner);
 }
 
-at::Tensor tensor_over(const py::array& array, c10::ScalarType dtype) {
+// A read-only CPU tensor over a contiguous array.
+static at::Tensor tensor_over(const py::array& array, c10::ScalarType dtype) {
   auto owner = std::make_shared<PyRef>(keep(array));
   return at::from_blob(
       const_cast<void*>(array.data()), c10::IntArrayRef(array.shape(), array.ndim()),
@@ -243,7 +228,7 @@ static void set_host(Data& data, const py::array& array) {
 }
 
 bool view_buffer(Data& data) {
-  if (data.outcome && data.outcome->contains(data.output)) return false;
+  if (data.is_poisoned()) return false;
   if (data.host || !data.buffer) return true;
   auto array = py::array::ensure(buffer_of(data), py::array::c_style);
   if (!array || data.dtype == c10::ScalarType::Undefined) return false;
@@ -255,7 +240,7 @@ namespace host {
 
 Policy policy(const c10::OperatorHandle& op) {
   return in_python([&] {
-    py::object policy = bridge().attr("policy")(operator_of(op));
+    py::object policy = bridge.attr("policy")(operator_of(op));
     return Policy{policy.attr("slots").cast<uint64_t>(),
                   policy.attr("exact").cast<uint64_t>(),
                   policy.attr("precision").cast<bool>(),
@@ -273,7 +258,7 @@ std::shared_ptr<const Plan> plan(const std::shared_ptr<const Description>& call,
                                  c10::ArrayRef<c10::IValue> stack, bool for_interpreter) {
   const c10::OperatorHandle& op = call->op;
   return in_python([&] {
-    // A handler's own operators would land in the middle of a capture, or of a JAX trace.
+    // A signal handler's operators would land in the middle of our tracing, or of JAX's.
     HeldSignals signals;
     signals.hold();
     BelowUserModes below;
@@ -282,7 +267,7 @@ std::shared_ptr<const Plan> plan(const std::shared_ptr<const Description>& call,
     for (size_t i = 0; i < stack.size(); ++i) {
       arguments.append(describe(stack[i], op.schema().arguments()[i], call->policy.is_slot(i)));
     }
-    py::object answer = bridge().attr("plan")(operator_of(op), arguments, for_interpreter);
+    py::object answer = bridge.attr("plan")(operator_of(op), arguments, for_interpreter);
     auto plan = std::make_shared<Plan>();
     plan->description = call;
     if (answer.is_none() || py::isinstance<py::str>(answer)) {
@@ -317,7 +302,7 @@ void rewrite(const PyRef& kernel, const c10::OperatorHandle& op, torch::jit::Sta
 
 void upload(Data& data, int32_t placement) {
   in_python([&] {
-    data.buffer = keep(bridge().attr("upload")(snapshot_of(data), placement));
+    data.buffer = keep(bridge.attr("upload")(snapshot_of(data), placement));
     data.host = {};  // No other thread has seen it yet.
   });
 }
@@ -327,7 +312,7 @@ at::Tensor download(const at::Tensor& whole) {
     const Layout& layout = cell_of(whole).layout;
     py::array array = [&] {
       BelowUserModes below;
-      return bridge().attr("download")(whole, tuple_of(layout.sizes));
+      return bridge.attr("download")(whole, tuple_of(layout.sizes));
     }();
     OnHost on_host;
     return tensor_over(array, layout.dtype).view(layout.sizes);
@@ -337,14 +322,14 @@ at::Tensor download(const at::Tensor& whole) {
 void cut_full_trace() {
   in_python([] {
     BelowUserModes below;
-    bridge().attr("cut_full_trace")();
+    bridge.attr("cut_full_trace")();
   });
 }
 
 void raise_failed_checks() {
   in_python([] {
     BelowUserModes below;
-    bridge().attr("raise_failed_checks")();
+    bridge.attr("raise_failed_checks")();
   });
 }
 
@@ -353,17 +338,17 @@ at::Tensor evaluate(Graph& graph) {
     bool is_at_hand = in_python([&] {
       if (!data->host) {
         if (!data->buffer || data->dtype == c10::ScalarType::Undefined) return false;
-        bridge().attr("settle")();
-        if (data->outcome && data->outcome->contains(data->output)) return false;
-        py::object array = bridge().attr("fetch_alone")(buffer_of(*data), tuple_of(data->sizes));
+        bridge.attr("settle")();
+        if (data->is_poisoned()) return false;
+        py::object array = bridge.attr("fetch_alone")(buffer_of(*data), tuple_of(data->sizes));
         if (array.is_none()) return false;
         set_host(*data, array);
       }
       // Another thread's run may take the host's copy from the original.
-      auto twin = c10::make_intrusive<Data>(data->dtype, data->sizes);
+      auto copy = c10::make_intrusive<Data>(data->dtype, data->sizes);
       std::lock_guard lock(trace_mutex());
-      twin->host = data->host, twin->strides = data->strides;
-      data = std::move(twin);
+      copy->host = data->host, copy->strides = data->strides;
+      data = std::move(copy);
       return true;
     });
     if (!is_at_hand) return {};
@@ -376,7 +361,7 @@ bool bring_to_host(c10::ArrayRef<const at::Tensor*> tensors) {
   return in_python([&] {
     {
       BelowUserModes below;
-      if (!bridge().attr("catch_up")().cast<bool>()) {
+      if (!bridge.attr("catch_up")().cast<bool>()) {
         // The rest of the step comes after the failure too.
         at::Tensor failed = at::detail::empty_cpu({}, c10::kBool);
         auto data = data_of(std::move(failed.fill_(true)));
@@ -386,11 +371,7 @@ bool bring_to_host(c10::ArrayRef<const at::Tensor*> tensors) {
       }
     }
     for (const at::Tensor* tensor : tensors) {
-      Value value;
-      {
-        std::lock_guard lock(trace_mutex());
-        value = cell_of(*tensor).value;
-      }
+      Value value = value_of(*tensor);
       if (value.data() && !view_buffer(*value.data())) return false;
     }
     return true;
@@ -405,7 +386,7 @@ std::vector<at::Tensor> run_alone(Graph graph) {
     dtypes.push_back(plan.description->operands[write.operand].dtype);
   if (graph.signatures[0]->effects) dtypes.push_back(c10::kBool);
   return in_python([&] {
-    py::object arrays = bridge().attr("run_alone")(launch_of(std::move(graph)));
+    py::object arrays = bridge.attr("run_alone")(launch_of(std::move(graph)));
     TORCH_CHECK(!arrays.is_none(), "The operator's program has failed.");
     std::vector<at::Tensor> outputs;
     for (py::handle array : arrays)
@@ -415,17 +396,17 @@ std::vector<at::Tensor> run_alone(Graph graph) {
 }
 
 void synchronize() {
-  in_python([] { bridge().attr("synchronize")(); });
+  in_python([] { bridge.attr("synchronize")(); });
 }
 
 bool lock_pages(const void* data, size_t nbytes) {
   auto address = reinterpret_cast<uintptr_t>(data);
-  return in_python([&] { return py::cast<bool>(bridge().attr("lock_pages")(address, nbytes)); });
+  return in_python([&] { return py::cast<bool>(bridge.attr("lock_pages")(address, nbytes)); });
 }
 
 bool unlock_pages(const void* data) {
   auto address = reinterpret_cast<uintptr_t>(data);
-  return in_python([&] { return py::cast<bool>(bridge().attr("unlock_pages")(address)); });
+  return in_python([&] { return py::cast<bool>(bridge.attr("unlock_pages")(address)); });
 }
 
 }  // namespace host

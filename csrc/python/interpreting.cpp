@@ -1,4 +1,4 @@
-// Tapes, and the choice of how to run, as Python sees them.
+// Operator logs and the execution mode, as Python sees them.
 #include "aten/eager_dispatch.h"
 #include "aten/host.h"
 #include "aten/op_log.h"
@@ -29,7 +29,7 @@ py::object retrace_so_far(const std::vector<at::Tensor>& tensors) {
   return launch_or_none(op_log.retrace(wanted));
 }
 
-// The operator, the shapes of its operands, and its site.
+// The first rare call's operator, the shapes of its operands, and its site.
 py::object first_rare(const OpLog& op_log) {
   if (op_log.first_rare < 0) return py::none();
   const OpLog::Call& call = op_log.calls[op_log.first_rare];
@@ -43,7 +43,7 @@ py::object first_rare(const OpLog& op_log) {
 }  // namespace
 
 void host::segment_ended(std::shared_ptr<OpLog> op_log) {
-  in_python([&] { bridge().attr("segment_ended")(std::move(op_log)); });
+  in_python([&] { bridge.attr("segment_ended")(std::move(op_log)); });
 }
 
 void bind_interpreting(py::module_& module) {
@@ -60,11 +60,10 @@ void bind_interpreting(py::module_& module) {
       .def_readonly("recorded", &OpLog::recorded)
       .def_readonly("needs_compile", &OpLog::needs_compile)
       .def("first_rare", first_rare)
-      .def("promote",
-           [](const OpLog& op_log, const HotTrace& part) { op_log.promote(part.begin, part.end); })
+      .def("promote", &OpLog::promote)
       .def("retrace", [](const OpLog& op_log) { return launch_or_none(op_log.retrace({})); });
 
-  module.def("set_execution", [](int code) { set_execution(static_cast<Execution>(code)); });
+  module.def("set_execution", [](int code) { execution_mode = static_cast<Execution>(code); });
   module.def("demote_all", demote_all);
   module.def("interprets", interprets);
   module.def("end_segment", [] {
@@ -72,8 +71,8 @@ void bind_interpreting(py::module_& module) {
     return end_segment(/*wanted=*/true);
   });
   module.def("retrace_so_far", retrace_so_far);
-  module.def("note_no_runs", [] { set_runs_in_flight(false); });
-  module.def("eager_reads", eager_reads);
+  module.def("note_no_runs", [] { runs_in_flight = false; });
+  module.def("eager_reads", [] { return eager_reads.load(); });
 }
 
 }  // namespace xlaplugin

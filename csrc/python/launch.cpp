@@ -8,7 +8,6 @@
 #include "aten/tensors.h"
 #include "interpreter/interpreter.h"
 #include "python/bindings.h"
-#include "trace/cut.h"
 
 namespace xlaplugin {
 namespace {
@@ -18,7 +17,7 @@ struct Origin {
   std::shared_ptr<Outcome> outcome;
   int32_t output;
 
-  // Unless it is for a read, only that of an output which has no value.
+  // The error, or None. An output that failed a check but has a value raises only `for_read`.
   py::object error(bool for_read = false) const {
     if (!outcome || outcome->empty()) return py::none();
     auto found = outcome->find(output);
@@ -45,99 +44,97 @@ py::object argument(Data& data) {
     return buffer_of(data);
   }
   if (!std::exchange(data.sent, true) || !data.holders) {
-    return data.counted ? py::object(snapshot_of(data)) : bridge().attr("send")(snapshot_of(data));
+    return data.counted ? py::object(snapshot_of(data)) : bridge.attr("send")(snapshot_of(data));
   }
   // A second use suggests many more, so now it gets a buffer of its own.
-  data.buffer = keep(bridge().attr("upload")(snapshot_of(data), 0, !data.counted));
+  data.buffer = keep(bridge.attr("upload")(snapshot_of(data), 0, !data.counted));
   drop_host(data);
   return borrow(data.buffer);
 }
 
-using Bundles = std::vector<std::pair<py::object, std::vector<int32_t>>>;
+using PackedBuffers = std::vector<std::pair<py::object, std::vector<int32_t>>>;
 
 // One graph on its way through the executor.
 class Launch {
  public:
-  explicit Launch(Graph graph) : graph_(std::move(graph)) {
-    for (const auto& input : graph_.inputs) origins_.push_back({input->outcome, input->output});
+  explicit Launch(Graph cut) : graph(std::move(cut)) {
+    for (const auto& input : graph.inputs) origins_.push_back({input->outcome, input->output});
   }
 
   // Always the same object, so that Python hashes it once.
   py::object key() {
     if (!key_) {
-      key_ = keep(py::bytes(reinterpret_cast<const char*>(graph_.key.data()),
-                            graph_.key.size() * sizeof(int32_t)));
+      key_ = keep(py::bytes(reinterpret_cast<const char*>(graph.key.data()),
+                            graph.key.size() * sizeof(int32_t)));
     }
     return borrow(key_);
   }
 
   py::array_t<int64_t> scalars() const {
-    return py::array_t<int64_t>(static_cast<py::ssize_t>(graph_.scalars.size()),
-                                graph_.scalars.data());
+    return py::array_t<int64_t>(static_cast<py::ssize_t>(graph.scalars.size()),
+                                graph.scalars.data());
   }
 
-  const std::vector<std::shared_ptr<const Signature>>& signatures() const {
-    return graph_.signatures;
+  py::list signatures() const {
+    py::list all;
+    for (const auto& each : graph.signatures) all.append(std::const_pointer_cast<Signature>(each));
+    return all;
   }
-  const std::vector<int32_t>& sites() const { return graph_.sites; }
-  const std::vector<int32_t>& threads() const { return graph_.threads; }
 
   int64_t work_ns() const {
     int64_t total = 0;
-    for (const auto& each : graph_.signatures) total += each->plan ? each->plan->work_ns : 0;
+    for (const auto& each : graph.signatures) total += each->plan ? each->plan->work_ns : 0;
     return total;
   }
 
-  // A device buffer, a NumPy array, or None for a value that failed. In a capture, a placeholder
-  // gives its index.
+  // Each input is a device buffer, a NumPy array, None if poisoned, or a placeholder's index.
   py::list inputs() {
-    py::list inputs(graph_.inputs.size());
-    for (size_t i = 0; i < graph_.inputs.size(); ++i) {
-      inputs[i] = origins_[i].error().is_none() ? argument(*graph_.inputs[i]) : py::none();
+    py::list inputs(graph.inputs.size());
+    for (size_t i = 0; i < graph.inputs.size(); ++i) {
+      inputs[i] = origins_[i].error().is_none() ? argument(*graph.inputs[i]) : py::none();
     }
     return inputs;
   }
 
-  // The array of the bundle that holds just these inputs, and then the others. None if there is no
-  // such bundle, or an input has failed.
+  // The array of the packed buffer that holds just these inputs, and then the other inputs. None if
+  // there is no such buffer, or an input is poisoned.
   py::object packed_inputs(const std::vector<int32_t>& members) {
-    const PyRef& bundle = graph_.inputs.at(members.at(0))->buffer;
+    const PyRef& buffer = graph.inputs.at(members.at(0))->buffer;
     for (int32_t member = 0; int32_t index : members) {
-      const Data& data = *graph_.inputs.at(index);
-      if (data.member != member++ || data.buffer.get() != bundle.get()) return py::none();
+      const Data& data = *graph.inputs.at(index);
+      if (data.member != member++ || data.buffer.get() != buffer.get()) return py::none();
     }
-    if (py::len(borrow(bundle)) != members.size() || !input_errors().empty()) return py::none();
+    if (py::len(borrow(buffer)) != members.size() || !input_errors().empty()) return py::none();
     py::list inputs;
-    inputs.append(borrow(bundle).attr("array"));
-    for (int32_t i = 0; i < std::ssize(graph_.inputs); ++i) {
-      if (!std::ranges::binary_search(members, i)) inputs.append(argument(*graph_.inputs[i]));
+    inputs.append(borrow(buffer).attr("array"));
+    for (int32_t i = 0; i < std::ssize(graph.inputs); ++i) {
+      if (!std::ranges::binary_search(members, i)) inputs.append(argument(*graph.inputs[i]));
     }
     return inputs;
   }
 
-  // The mark of each output.
   py::tuple placements() const {
-    py::tuple placements(graph_.outputs.size());
-    for (size_t i = 0; i < graph_.outputs.size(); ++i) placements[i] = graph_.outputs[i]->placement;
+    py::tuple placements(graph.outputs.size());
+    for (size_t i = 0; i < graph.outputs.size(); ++i) placements[i] = graph.outputs[i]->placement;
     return placements;
   }
 
-  // Keeps an input that had to be moved where it now is.
+  // Stores the new buffer of an input that had to be moved, so that it is moved only once.
   void replace_input(size_t index, const py::object& buffer) {
-    Data& data = *graph_.inputs.at(index);
+    Data& data = *graph.inputs.at(index);
     data.buffer = keep(buffer);
     drop_host(data);
   }
 
   // Gives the outputs their values with no program. The runs before it must have finished.
   bool interpret() {
-    if (!std::ranges::all_of(graph_.inputs, [](const auto& data) { return view_buffer(*data); }))
+    if (!std::ranges::all_of(graph.inputs, [](const auto& data) { return view_buffer(*data); }))
       return false;
     forget_unread();
     std::vector<c10::intrusive_ptr<Data>> results;
     {
       py::gil_scoped_release no_gil;
-      auto outputs = xlaplugin::interpret(graph_);
+      auto outputs = xlaplugin::interpret(graph);
       if (!outputs) return false;
       OnHost on_host;
       for (at::Tensor& output : *outputs) results.push_back(data_of(std::move(output)));
@@ -147,23 +144,23 @@ class Launch {
       for (size_t i = 0; i < results.size(); ++i) {
         at::Tensor tensor = tensor_of(*results[i]);
         results[i].reset();
-        hold(*graph_.outputs[i], std::move(tensor));
+        hold(*graph.outputs[i], std::move(tensor));
       }
     }
     release();
     return true;
   }
 
-  // Each bundle comes with the outputs that are its members, and `buffers` has the others.
-  void resolve(const py::sequence& buffers, const Bundles& bundles) {
-    set_runs_in_flight(true);
-    for (const auto& [bundle, members] : bundles) {
+  // Each packed buffer comes with the outputs that are its members, and `buffers` has the others.
+  void resolve(const py::sequence& buffers, const PackedBuffers& packed) {
+    runs_in_flight = true;
+    for (const auto& [buffer, members] : packed) {
       for (int32_t member = 0; int32_t output : members) {
-        graph_.outputs.at(output)->buffer = keep(bundle);
-        graph_.outputs[output]->member = member++;
+        graph.outputs.at(output)->buffer = keep(buffer);
+        graph.outputs[output]->member = member++;
       }
     }
-    for (size_t next = 0; const auto& data : graph_.outputs) {
+    for (size_t next = 0; const auto& data : graph.outputs) {
       if (data->member < 0) data->buffer = keep(buffers[next++]);
     }
     release();
@@ -172,7 +169,7 @@ class Launch {
   // The device's memory that `forget_unread` would free.
   size_t unread_bytes() const {
     size_t total = 0;
-    for (const Overwrite& each : graph_.overwrites) {
+    for (const Overwrite& each : graph.overwrites) {
       const Data* data = each.data.get();
       if (data && data->buffer && data->member < 0 && each.data.use_count() == 1) {
         total += c10::multiply_integers(data->sizes) * c10::elementSize(data->dtype);
@@ -183,25 +180,25 @@ class Launch {
 
   // Lets go of the values that the graph overwrites without reading them.
   void forget_unread() {
-    for (Overwrite& each : graph_.overwrites) each.data.reset();
+    for (Overwrite& each : graph.overwrites) each.data.reset();
     release_queued();
   }
 
-  // Gives the overwritten cells their values back, but for the inputs that a failed run has taken.
-  // Says which outputs some other cell or graph still wants.
+  // Restores the overwritten cells, except those whose old buffer a failed run has `taken`. Returns
+  // the outputs that some other cell or graph still needs.
   std::vector<int32_t> roll_back(const std::set<int32_t>& taken) {
     std::lock_guard lock(trace_mutex());
-    for (const Overwrite& each : graph_.overwrites) {
+    for (const Overwrite& each : graph.overwrites) {
       Cell* cell = *each.cell;
-      const auto& earlier = each.input < 0 ? each.data : graph_.inputs.at(each.input);
+      const auto& earlier = each.input < 0 ? each.data : graph.inputs.at(each.input);
       if (!cell || !(earlier || each.is_new_gradient) || taken.contains(each.input)) continue;
-      if (cell->value.data() != graph_.outputs.at(each.output).get()) continue;
+      if (cell->value.data() != graph.outputs.at(each.output).get()) continue;
       if (each.layout) cell->layout = *each.layout;
       cell->set({earlier, 0});
     }
     std::vector<int32_t> wanted;
-    for (int32_t i = 0; i < std::ssize(graph_.outputs); ++i) {
-      if (graph_.outputs[i].use_count() > 1) wanted.push_back(i);
+    for (int32_t i = 0; i < std::ssize(graph.outputs); ++i) {
+      if (graph.outputs[i].use_count() > 1) wanted.push_back(i);
     }
     return wanted;
   }
@@ -212,7 +209,7 @@ class Launch {
   }
 
   void poison(int32_t output, const py::object& error, bool has_value) {
-    graph_.outcome->try_emplace(output, Poison{keep(error), has_value});
+    graph.outcome->try_emplace(output, Poison{keep(error), has_value});
   }
 
   py::dict input_errors() const {
@@ -223,21 +220,18 @@ class Launch {
     return errors;
   }
 
-  bool needs_compile() const { return graph_.needs_compile; }
-  bool has_replay() const { return graph_.has_replay; }
-  size_t size() const { return graph_.signatures.size(); }
+  Graph graph;
 
  private:
   void release() {
-    graph_.inputs.clear();
-    graph_.outputs.clear();
-    graph_.overwrites.clear();
+    graph.inputs.clear();
+    graph.outputs.clear();
+    graph.overwrites.clear();
     release_queued();
   }
 
-  Graph graph_;
   PyRef key_;
-  const int32_t outputs_ = static_cast<int32_t>(graph_.outputs.size());
+  const int32_t outputs_ = static_cast<int32_t>(graph.outputs.size());
   std::vector<Origin> origins_;
 };
 
@@ -259,13 +253,9 @@ bool needs_cut(const at::Tensor& tensor) {
   return is_new || cell_of(tensor).is_pending();
 }
 
-// The buffer or snapshot in a cell that is not pending, and the error that it holds instead.
+// Returns (buffer or snapshot, None) for a cell that is not pending, or (None, error) if poisoned.
 py::tuple contents(const at::Tensor& tensor) {
-  Value value;
-  {
-    std::lock_guard lock(trace_mutex());
-    value = cell_of(tensor).value;
-  }
+  Value value = value_of(tensor);
   Data* data = value.data();
   TORCH_INTERNAL_ASSERT(data && data->placeholder < 0);
   py::object error = Origin{data->outcome, data->output}.error(/*for_read=*/true);
@@ -281,7 +271,7 @@ void set_placeholder(const at::Tensor& tensor, int32_t index) {
   write(tensor, {std::move(data), 0});
 }
 
-Launch captured(const std::vector<at::Tensor>& results) {
+Launch graph_of(const std::vector<at::Tensor>& results) {
   std::lock_guard lock(trace_mutex());
   std::vector<Value> values;
   for (const at::Tensor& result : results) values.push_back(read(result));
@@ -311,26 +301,20 @@ void bind_launch(py::module_& module) {
   py::class_<Launch>(module, "Launch")
       .def_property_readonly("key", &Launch::key)
       .def_property_readonly("scalars", &Launch::scalars)
-      .def_property_readonly("sites", &Launch::sites)
-      .def("signatures",
-           [](const Launch& self) {
-             py::list signatures;
-             for (const auto& signature : self.signatures()) {
-               signatures.append(std::const_pointer_cast<Signature>(signature));
-             }
-             return signatures;
-           })
-      .def_property_readonly("threads", &Launch::threads)
+      .def_property_readonly("sites", [](const Launch& self) { return self.graph.sites; })
+      .def("signatures", &Launch::signatures)
+      .def_property_readonly("threads", [](const Launch& self) { return self.graph.threads; })
       .def_property_readonly("work_ns", &Launch::work_ns)
-      .def_property_readonly("needs_compile", &Launch::needs_compile)
-      .def_property_readonly("has_replay", &Launch::has_replay)
-      .def("__len__", &Launch::size)
+      .def_property_readonly("needs_compile",
+                             [](const Launch& self) { return self.graph.needs_compile; })
+      .def_property_readonly("has_replay", [](const Launch& self) { return self.graph.has_replay; })
+      .def("__len__", [](const Launch& self) { return self.graph.signatures.size(); })
       .def("interpret", &Launch::interpret)
       .def("inputs", &Launch::inputs)
       .def("placements", &Launch::placements)
       .def("replace_input", &Launch::replace_input)
       .def("packed_inputs", &Launch::packed_inputs)
-      .def("resolve", &Launch::resolve, py::arg("buffers"), py::arg("bundles") = Bundles())
+      .def("resolve", &Launch::resolve, py::arg("buffers"), py::arg("packed") = PackedBuffers())
       .def("unread_bytes", &Launch::unread_bytes)
       .def("forget_unread", &Launch::forget_unread)
       .def("roll_back", &Launch::roll_back)
@@ -351,14 +335,14 @@ void bind_launch(py::module_& module) {
   module.def("needs_cut", needs_cut);
   module.def("contents", contents);
   module.def("begin_tracing", begin_tracing);
-  module.def("end_tracing", [] { end_tracing(); });
+  module.def("end_tracing", end_tracing);
   module.def("is_tracing", is_tracing);
   module.def("is_from_outside", [](const at::Tensor& tensor) {
     return cell_of(tensor).number <= current_trace().older_cells;
   });
   module.def("has_read_outside", [] { return current_trace().reads_outside; });
   module.def("set_placeholder", set_placeholder);
-  module.def("graph_of", captured);
+  module.def("graph_of", graph_of);
   module.def("pending", pending);
 }
 

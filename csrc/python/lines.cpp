@@ -1,9 +1,7 @@
-// Finds the user's line on the Python stack. Python is asked once for each function and each call.
+// Finds the user's line on the Python stack. Python is asked once per function and call site.
 #include <Python.h>
 
-#include <memory>
 #include <unordered_map>
-#include <vector>
 
 #include "aten/host.h"
 #include "python/bindings.h"
@@ -11,7 +9,7 @@
 namespace xlaplugin::host {
 namespace {
 
-// As `_sites.Owner`.
+// As `Owner` in `_base/call_sites.py`.
 enum class Owner { kUser, kLibrary, kEngine };
 
 struct Function {
@@ -31,7 +29,7 @@ py::object steal(T* object) {
 Function& function_of(PyFrameObject* frame) {
   py::object code = steal(PyFrame_GetCode(frame));
   if (auto found = functions.find(code.ptr()); found != functions.end()) return found->second;
-  auto owner = static_cast<Owner>(bridge().attr("owner_of")(code).cast<int>());
+  auto owner = static_cast<Owner>(bridge.attr("owner_of")(code).cast<int>());
   return functions.try_emplace(code.ptr(), Function{code, owner, {}}).first->second;
 }
 
@@ -45,7 +43,7 @@ int32_t find_line(bool within_backward) {
       if (auto found = function.lines.find(instruction); found != function.lines.end()) {
         return found->second;
       }
-      auto number = bridge().attr("line_of")(held).cast<int32_t>();
+      auto number = bridge.attr("line_of")(held).cast<int32_t>();
       return function.lines[instruction] = number;
     }
     held = steal(PyFrame_GetBack(frame));

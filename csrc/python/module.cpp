@@ -11,9 +11,8 @@
 #include "aten/recorder.h"
 #include "aten/statistics.h"
 #include "aten/tensors.h"
+#include "cpu/aten_call.h"
 #include "cpu/denormals.h"
-#include "cpu/kernel_errors.h"
-#include "ops/attention.h"
 #include "python/bindings.h"
 #include "python/signals.h"
 #include "trace/trace.h"
@@ -21,8 +20,8 @@
 namespace xlaplugin {
 namespace {
 
-void install(py::object bridge, const std::vector<std::string>& operators) {
-  set_bridge(std::move(bridge));
+void install(py::object bridge_module, const std::vector<std::string>& operators) {
+  bridge = bridge_module.release();
   register_device();
   register_recorder(operators);
   // A forked child drops the tensors that it inherits, which takes the lock.
@@ -30,7 +29,7 @@ void install(py::object bridge, const std::vector<std::string>& operators) {
                  [] {
                    trace_mutex().unlock();
                    stop_releasing();
-                   set_execution(Execution::kCompile);  // Python then refuses a read.
+                   execution_mode = Execution::kCompile;  // Python then refuses a read.
                  });
 }
 
@@ -38,7 +37,8 @@ void install(py::object bridge, const std::vector<std::string>& operators) {
 // background may need minutes. The destructors of `objects` and of XLA's statics would wait.
 void abandon_at_exit(py::object objects) {
   objects.release();
-  // Python ends a thread that asks for the GIL from now on, and inside jaxlib that is fatal.
+  // From now on Python kills a thread that asks for the GIL. Inside jaxlib that calls `terminate`,
+  // so such a thread waits here for the process to exit.
   std::set_terminate([] {
     while (gettid() != getpid()) pause();
     std::abort();
@@ -70,7 +70,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("install", install);
   module.def("stop_releasing", stop_releasing);
   module.def("abandon_at_exit", abandon_at_exit);
-  module.def("dtype_of", [](int code) { return dtype_object(static_cast<c10::ScalarType>(code)); });
+  module.def("dtype_of", [](int code) { return static_cast<c10::ScalarType>(code); });
   module.def("code_of", [](c10::ScalarType dtype) { return static_cast<int>(dtype); });
   module.def("count_on", count_on);
   module.def("follow_denormal_mode", follow_denormal_mode);
@@ -97,9 +97,9 @@ PYBIND11_MODULE(_C, module) {
   module.attr("CUDA_ADVICE") = kCudaAdvice;
   module.attr("LINE_BITS") = kLineBits;
   module.attr("SCOPE_BITS") = kScopeBits;
-  module.def("activity", activity);
+  module.def("activity", [] { return Activity::count.load(); });
   module.def("exchange_scope", exchange_scope);
-  module.def("set_watched", set_watched);
+  module.def("set_watched", [](bool watch) { is_watched = watch; });
   module.def("current_fallback", current_fallback);
   module.def("take_fallbacks", [] {
     py::list all;

@@ -14,7 +14,7 @@ py::object peek(const at::Tensor& tensor) {
     if (const Cell& cell = cell_of(tensor); cell.is_whole(geometry_of(tensor))) value = cell.value;
   }
   Data* data = value.data();
-  if (!data || (data->outcome && data->outcome->contains(data->output))) return py::none();
+  if (!data || data->is_poisoned()) return py::none();
   if (data->buffer) return buffer_of(*data);
   return data->host ? py::object(snapshot_of(*data)) : py::none();
 }
@@ -37,7 +37,7 @@ void bind_placement(py::module_& module) {
   });
   module.def("peek", peek);
   module.def("assign", assign);
-  // Another library has the buffer too. It counts as a holder for good, so no run takes it.
+  // Another library has the buffer too. It counts as a holder for ever, so no run donates it.
   module.def("lend", [](const at::Tensor& tensor) {
     std::lock_guard lock(trace_mutex());
     if (Data* data = cell_of(tensor).value.data()) ++data->holders;

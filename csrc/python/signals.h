@@ -1,8 +1,6 @@
 // Keeps Python's signal handlers out of code that they must neither re-enter nor cut short.
 #pragma once
 
-#include <cstdint>
-
 namespace xlaplugin {
 
 // From `hold` to `release`, a signal that has a Python handler is only noted, and is raised again

@@ -23,7 +23,7 @@ void delete_cell(void* pointer) {
 struct CellAllocator final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t nbytes) override {
     int64_t live = live_bytes += static_cast<int64_t>(nbytes);
-    if (live > peak_bytes && !is_rehearsing()) peak_bytes = live;
+    if (live > peak_bytes && !is_retracing()) peak_bytes = live;
     auto* cell = new Cell(nbytes);
     if (const StandIns* stand_ins = current_stand_ins()) cell->born_in = stand_ins->id;
     return {cell, cell, delete_cell, xla_device()};

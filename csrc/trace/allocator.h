@@ -10,9 +10,9 @@ namespace xlaplugin {
 c10::Allocator* device_allocator();
 void resize_storage(const c10::Storage& storage, size_t nbytes);
 
-// The context of a DataPtr is not reliable: torch swaps it to share a storage. A storage that is
-// not resizable was made from a pointer, perhaps with an offset that leads to no cell. The one
-// kind that is safe has no owner: `pickle` makes it, from the start of a storage, to read it.
+// A DataPtr's context cannot identify the cell, since torch swaps it to share a storage. A storage
+// that is not resizable was made from a raw pointer, perhaps with an offset that leads to no cell.
+// Only an unowned one is safe: `pickle` makes it, from the start of a storage, to read the bytes.
 inline Cell& real_cell_of(const c10::Storage& storage) {
   const c10::DataPtr& pointer = storage.data_ptr();
   TORCH_CHECK(pointer && (storage.resizable() || !pointer.get_context()),

@@ -9,12 +9,18 @@
 namespace xlaplugin {
 namespace {
 
-// More bytes than this are images, and not worth a pass.
+// A larger tensor of 8-bit integers probably holds images, and is not worth measuring.
 constexpr size_t kMaxMeasuredBytes = 1 << 22;
 
 // The least value above `limit` that an element may have, and the greatest below it.
 int64_t above(const Bounds& x, int64_t limit) { return x.low > limit ? x.low : x.second; }
 int64_t below(const Bounds& x, int64_t limit) { return x.high < limit ? x.high : x.penultimate; }
+
+Bounds united(const Bounds& a, const Bounds& b) {
+  int64_t low = std::min(a.low, b.low), high = std::max(a.high, b.high);
+  return {low, std::min(above(a, low), above(b, low)), std::max(below(a, high), below(b, high)),
+          high};
+}
 
 template <typename T>
 [[gnu::always_inline]] inline Bounds measure_block(const T* values, size_t count) {
@@ -33,7 +39,7 @@ template <typename T>
   return {low, second, penultimate, high};
 }
 
-// In blocks, so that the second pass finds its values in the cache.
+// Works in blocks, so that the second pass finds its values in the cache.
 template <typename T>
 #ifdef __x86_64__
 [[gnu::target_clones("avx2", "default")]]
@@ -53,7 +59,7 @@ Bounds of_scalar(int64_t bits, bool is_float) {
   return std::abs(number) < 0x1p62 ? Bounds::between(number, number) : Bounds{};
 }
 
-// Of a function that is monotonic in each argument. It gives true if it overflows.
+// Bounds a function that is monotonic in each argument. `function` returns true on overflow.
 template <typename Function>
 Bounds at_corners(const Bounds& a, const Bounds& b, Function function) {
   int64_t low = INT64_MAX, high = INT64_MIN;
@@ -110,12 +116,6 @@ Bounds Bounds::between(int64_t low, int64_t high) {
   return low < high ? Bounds{low, low + 1, high - 1, high} : Bounds{low, INT64_MAX, INT64_MIN, low};
 }
 
-Bounds united(const Bounds& a, const Bounds& b) {
-  int64_t low = std::min(a.low, b.low), high = std::max(a.high, b.high);
-  return {low, std::min(above(a, low), above(b, low)), std::max(below(a, high), below(b, high)),
-          high};
-}
-
 c10::SmallVector<Bounds, 16> BoundsRule::run(c10::ArrayRef<Bounds> given,
                                              c10::ArrayRef<int64_t> scalars) const {
   c10::SmallVector<Bounds, 16> registers;
@@ -168,7 +168,7 @@ void set_bounds(const Value& value, const Bounds& bounds) {
 void derive_bounds(Node& node) {
   const Signature& signature = *node.signature;
   if (signature.keeps_bounds) {
-    // A blank holds zeros. The first operand of a restore is its flag.
+    // A `kBlank` has no operand and holds zeros. The first operand of a `kRestore` is its flag.
     auto sources = c10::ArrayRef<Value>(node.operands).slice(signature.access[0] == kRestore);
     Bounds all = sources.empty() ? Bounds::between(0, 0) : bounds_of(sources[0]);
     if (sources.size() > 1) all = united(all, bounds_of(sources[1]));

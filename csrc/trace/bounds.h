@@ -21,8 +21,6 @@ struct Bounds {
   int64_t low = INT64_MIN, second = INT64_MIN, penultimate = INT64_MAX, high = INT64_MAX;
 };
 
-Bounds united(const Bounds& a, const Bounds& b);
-
 // A short program on bounds, in which instruction i gives register i.
 struct BoundsRule {
   enum class Op : int64_t {  // As `Op` in `_lowering/ir/bounds.py`.
@@ -43,33 +41,33 @@ struct BoundsRule {
 
   struct Instruction {
     Op op;
-    int64_t a, b;  // Registers, but for the first three kinds. A scalar is a float if `b` is 1.
+    int64_t a, b;  // Registers, except in the first three ops. kScalar: `b` is 1 for a float.
   };
 
   struct Check {
-    int32_t failed;  // A register: 0 if the check holds, 1 if the least or greatest value fails it.
+    int32_t failed;  // The register that says whether it fails: 0, 1, or either if that is unknown.
     bool is_direct;  // It tests elements of these operands as they are, with no arithmetic.
     std::vector<int32_t> operands;
   };
 
-  // The registers, from the bounds of a node's operands and its scalars.
+  // Computes the registers from the bounds of a node's operands and from its scalars.
   c10::SmallVector<Bounds, 16> run(c10::ArrayRef<Bounds> operands,
                                    c10::ArrayRef<int64_t> scalars) const;
 
   std::vector<Instruction> instructions;
-  std::vector<int32_t> operands;  // Those that it reads.
-  std::vector<int32_t> results;   // A register for each, or -1. Empty if none has one.
+  std::vector<int32_t> operands;  // The operands that the instructions read.
+  std::vector<int32_t> results;   // The register of each result, or -1. Empty if all would be -1.
   std::vector<Check> checks;
 };
 
 struct Node;
 struct Value;
 
-// The bounds of the host's copy of `data`, which has to be dense.
+// The exact bounds of dense elements in the host's memory.
 Bounds measured(c10::ScalarType dtype, const void* data, size_t nbytes);
 
-// Data is measured when first asked, so ask before it loses its host's copy. Needs the trace lock
-// for a value that other threads can see, as the next two do.
+// Data is measured on the first call, so call this before dropping its host copy. This and the next
+// two functions need the trace lock if other threads can see the value.
 Bounds bounds_of(const Value& value);
 void set_bounds(const Value& value, const Bounds& bounds);
 

@@ -128,7 +128,7 @@ Cell::~Cell() {
 
 Value Cell::read(const Geometry& view) {
   if (!value || c10::multiply_integers(view.sizes) == 0) return blank(view);
-  // So no optimizer, and no other rank, ever sees the gradient of a call that has failed.
+  // This keeps the gradient of a failed call from optimizers and from other ranks.
   if (earlier && is_gradient && !is_tracing() && phase() != Phase::kDifferentiating) protect();
   Trace& trace = current_trace();
   trace.reads_outside |= number <= trace.older_cells;
@@ -158,8 +158,6 @@ void Cell::write(const Geometry& view, Value written) {
   set(current_trace().add(signature_of(kWrite, target, &layout), {value, std::move(written)},
                           {view.offset}));
 }
-
-bool Cell::is_whole(const Geometry& view) const { return value && matches(view, layout); }
 
 void Cell::retype(const Layout& next) { write(whole(next), read(whole(next))); }
 
@@ -205,7 +203,7 @@ void Cell::lay_out(const Geometry& view) {
 
 void Cell::set(Value next) {
   // A real cell may die while its thread captures a graph.
-  Trace& trace = stands_in || is_rehearsing() ? step_trace() : shared_step();
+  Trace& trace = stands_in || is_retracing() ? step_trace() : shared_step();
   auto& cells = trace.cells;
   if (std::exchange(segment, 0) == trace.segment) trace.logged[logged_index].is_current = false;
   bool pending = next && !next.data() && !is_tracing();

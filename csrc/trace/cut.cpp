@@ -1,16 +1,13 @@
 #include "trace/cut.h"
 
 #include <algorithm>
-#include <limits>
-
-#include "trace/cell.h"
 
 namespace xlaplugin {
 namespace {
 
 uint64_t last_walk = 0;
 
-// The nodes that some values depend on, and the graphs made from runs of them.
+// Collects the nodes that some values depend on, and builds graphs from consecutive ones.
 class Cutter {
  public:
   Cutter(const Trace& trace, const std::vector<Value>& roots) : nodes_(needed_nodes(trace, roots)) {
@@ -60,7 +57,7 @@ class Cutter {
   }
 
   // Ends the open graph. Its outputs are the exported values below `end`.
-  void close(Graph& graph, int32_t end, const std::vector<Cell*>& heirs) {
+  void close(Graph& graph, int32_t end, const std::vector<Cell*>& overwritten) {
     std::vector<int32_t> outputs, donated;
     auto add_output = [&](int32_t value) {
       Data& data = *exports_[value];
@@ -71,7 +68,7 @@ class Cutter {
     };
 
     std::vector<std::pair<int32_t, int32_t>> offers;
-    for (const Cell* cell : heirs) {
+    for (const Cell* cell : overwritten) {
       Data* old = cell->replaced.data();
       if (old && old->holders == 0 && old->walk == walk_ && old->dtype == cell->layout.dtype &&
           old->sizes == cell->layout.sizes) {
@@ -91,7 +88,7 @@ class Cutter {
     append(graph, donated);
   }
 
-  // Comes after `close`.
+  // Notes what a rollback of the graph has to restore. Call it after `close`.
   void note_overwrites(Graph& graph, const std::vector<Cell*>& cells) {
     for (Cell* cell : cells) {
       const Data& next = *exports_[number(cell->value)];
@@ -136,7 +133,7 @@ std::vector<Node*> needed_nodes(const Trace& trace, const std::vector<Value>& ro
 
 void protect(std::vector<Cell*> cells) {
   std::erase_if(cells, [](const Cell* cell) { return !cell->earlier; });
-  // Their own order depends on when other tensors died, and must stay out of the key.
+  // The cells' order depends on when other tensors died, and must stay out of the key.
   std::ranges::stable_sort(cells, {}, [](const Cell* cell) {
     return std::pair(cell->value.node->position, cell->value.index);
   });
@@ -193,8 +190,8 @@ std::vector<Graph> cut_step(bool may_split) {
   return graphs;
 }
 
-Graph cut_traced(const Trace& capture, const std::vector<Value>& results) {
-  Cutter cutter(capture, results);
+Graph cut_traced(const Trace& trace, const std::vector<Value>& results) {
+  Cutter cutter(trace, results);
   Graph graph = cutter.open(cutter.nodes());
   std::vector<int32_t> outputs;
   for (const Value& result : results) outputs.push_back(cutter.refer(graph, result));

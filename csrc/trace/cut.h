@@ -7,21 +7,19 @@
 
 namespace xlaplugin {
 
-struct Layout;
-
-// A cell that a graph overwrites, and what it held. It gets that back if the graph cannot run.
+// A cell that a graph overwrites, and the old value that it gets back if the graph cannot run.
 struct Overwrite {
   std::shared_ptr<Cell*> cell;
   int32_t output;
-  int32_t input;                  // What it held, or -1 if the graph does not read that.
-  c10::intrusive_ptr<Data> data;  // What it held, in that case alone.
+  int32_t input;                  // The old value as an input, or -1 if the graph does not read it.
+  c10::intrusive_ptr<Data> data;  // The old value, only if `input` is -1.
   std::shared_ptr<const Layout> layout;
   bool is_new_gradient = false;  // It held nothing, and gets zeros.
 };
 
 struct Graph {
-  // The whole structure, so equal keys mean equal programs; `_lowering.graph` decodes it. Values
-  // are numbered from 0 in the order of their nodes, and input i is written ~i.
+  // The whole structure, so equal keys mean equal programs; `_lowering/ir/recorded.py` decodes
+  // it. Values are numbered from 0 in the order of their nodes, and input i is written ~i.
   //   the number of nodes, then for each: signature id, operands
   //   the number of outputs, then their values
   //   the number of donated inputs, then their indices; the nth gives its buffer to output n
@@ -38,7 +36,7 @@ struct Graph {
   std::shared_ptr<Outcome> outcome = std::make_shared<Outcome>();
 };
 
-// Those that `roots` or a check depend on, in the order of their recording. Needs the trace lock.
+// The nodes that `roots` or a check depend on, in recording order. Needs the trace lock.
 std::vector<Node*> needed_nodes(const Trace& trace, const std::vector<Value>& roots);
 
 // Calls `Cell::protect` on each. Needs the trace lock.
@@ -49,7 +47,7 @@ void protect(std::vector<Cell*> cells);
 // graphs with equal keys. Needs the trace lock.
 std::vector<Graph> cut_step(bool may_split);
 
-// The graph that computes `results` in a finished capture. Needs the trace lock.
-Graph cut_traced(const Trace& capture, const std::vector<Value>& results);
+// The graph that computes `results`. Unlike `cut_step`, it changes no cell. Needs the trace lock.
+Graph cut_traced(const Trace& trace, const std::vector<Value>& results);
 
 }  // namespace xlaplugin

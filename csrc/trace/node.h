@@ -34,10 +34,10 @@ struct Signature {
   int32_t id = 0;  // Positive for ATen calls, negative for storage accesses.
   int32_t results = 1;
   bool effects = false;  // Runs even if nobody holds its results, as an index check must.
-  PyRef call;            // An ATen call's `_lowering.call.Call`.
-  Key access;            // A storage access, as `_lowering.storage.decode` reads it.
-  std::shared_ptr<const Plan> plan;               // Of an ATen call, for the interpreter.
-  std::shared_ptr<const BoundsRule> bounds_rule;  // Of one with integer results, or with checks.
+  PyRef call;            // An ATen call's `_lowering.ir.call.Call`.
+  Key access;            // A storage access, as `_lowering.ir.storage.decode` reads it.
+  std::shared_ptr<const Plan> plan;               // An ATen call's plan, for the interpreter.
+  std::shared_ptr<const BoundsRule> bounds_rule;  // Set for integer results, or for checks.
   bool keeps_bounds = false;                      // An access that only moves integers.
   mutable std::atomic<int32_t> false_alarms = 0;  // See aten/checks.cpp.
 };
@@ -70,7 +70,7 @@ struct Node : c10::intrusive_ptr_target {
   Scalars scalars;
   int64_t position = 0;              // In the order of recording, which is a topological order.
   int32_t site = 0;                  // The user's line, as `_base/call_sites.py` numbers it.
-  int32_t thread = 0;                // That recorded it, if it has effects.
+  int32_t thread = 0;                // The thread that recorded it, if it has effects.
   std::unique_ptr<Bounds[]> bounds;  // One for each result, or null.
 
   // Scratch space of the graph walk numbered `walk`.
@@ -91,25 +91,26 @@ using Outcome = std::unordered_map<int32_t, Poison>;
 struct Data : Node {
   Data(c10::ScalarType dtype, c10::IntArrayRef sizes) : dtype(dtype), sizes(sizes) {}
 
+  bool is_poisoned() const { return outcome && outcome->contains(output); }  // Needs the GIL.
+
   c10::ScalarType dtype;
   c10::DimVector sizes;
   int32_t holders = 0;       // Cells that have this value. With none, its buffer may be donated.
-  int32_t placement = 0;     // Of an output: the mark of a cell that holds it.
-  int32_t placeholder = -1;  // In a capture, which of the operands this stands for.
+  int32_t placement = 0;     // For an output, the placement of a cell that holds it.
+  int32_t placeholder = -1;  // While tracing or capturing, the index of the input it stands for.
 
-  uint64_t serial = 0;   // Names its present contents on a op_log. 0 until one asks.
-  uint64_t segment = 0;  // That in which it was computed at once, if it was.
+  uint64_t serial = 0;   // Identifies its current contents in an OpLog. 0 until first logged.
+  uint64_t segment = 0;  // The segment in which eager dispatch computed it, or 0.
 
   // The value in the host's memory, on the device, or both. Once the node is shared, a change of
   // `host` needs the trace lock and the GIL, and one of `buffer` the GIL.
   c10::Storage host;
   c10::DimVector strides;  // Of `host`, which they cover without gaps.
   PyRef buffer;
-  int32_t member =
-      -1;  // If `buffer` is an `_executor.bundles.PackedBuffer`, which of its members this is.
+  int32_t member = -1;              // Its index in `buffer`, if that is a `PackedBuffer`.
   std::atomic<bool> owned = false;  // Only this node has ever seen `host`, so it may be written to.
   bool sent = false;                // `host` has been an argument of a run.
-  bool counted = false;             // Sending it is no transfer for the metrics.
+  bool counted = false;             // The transfer metrics should not count sending it.
   std::shared_ptr<Outcome> outcome;
   int32_t output = 0;
 };

@@ -1,17 +1,16 @@
 #include "trace/py_ref.h"
 
 #include <Python.h>
+#include <c10/util/Synchronized.h>
 
 #include <atomic>
-#include <mutex>
 #include <vector>
 
 namespace xlaplugin {
 namespace {
 
 std::atomic<bool> stopped{false};
-std::mutex mutex;
-auto& queued = *new std::vector<PyObject*>;
+auto& queued = *new c10::Synchronized<std::vector<PyObject*>>;
 
 int drain(void*) {
   release_queued();
@@ -22,23 +21,17 @@ int drain(void*) {
 
 void release_later(PyObject* object) {
   if (stopped) return;
-  bool first;
-  {
-    std::lock_guard lock(mutex);
-    first = queued.empty();
-    queued.push_back(object);
-  }
+  bool first = queued.withLock([&](auto& objects) {
+    objects.push_back(object);
+    return objects.size() == 1;
+  });
   // If the interpreter's own queue is full, the next cut drains ours.
   if (first) Py_AddPendingCall(drain, nullptr);
 }
 
 void release_queued() {
   if (stopped) return;
-  std::vector<PyObject*> objects;
-  {
-    std::lock_guard lock(mutex);
-    objects.swap(queued);
-  }
+  auto objects = queued.withLock([](auto& all) { return std::exchange(all, {}); });
   for (PyObject* object : objects) Py_DECREF(object);
 }
 

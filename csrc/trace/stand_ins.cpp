@@ -3,15 +3,6 @@
 #include "trace/trace.h"
 
 namespace xlaplugin {
-namespace {
-
-std::atomic<uint64_t> last_id{0};
-
-}  // namespace
-
-StandIns::StandIns() : id(++last_id) { ++count; }
-
-StandIns::~StandIns() { --count; }
 
 Cell& StandIns::of(const c10::Storage& storage, const Cell& real, c10::ScalarType dtype) {
   Pair*& pair = by_storage_[storage.unsafeGetStorageImpl()];

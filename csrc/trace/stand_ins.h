@@ -14,26 +14,27 @@ class StandIns {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     c10::Storage earlier;  // Null for a storage that was made in the capture, and so may die in it.
     std::unique_ptr<Cell> cell;
-    Layout layout;  // In which the graph reads an earlier storage.
-    Value start;    // What it reads there: a placeholder that has the index of this pair.
+    Layout layout;  // The layout in which the graph reads `earlier`.
+    Value start;    // The value of `earlier`: a placeholder with the index of this pair.
   };
 
-  StandIns();
+  StandIns() { ++count; }
   StandIns(const StandIns&) = delete;
-  ~StandIns();
+  ~StandIns() { --count; }
 
   // A cell that has no value yet is taken to hold elements of `dtype`.
   Cell& of(const c10::Storage& storage, const Cell& real, c10::ScalarType dtype);
 
   void resize(const c10::Storage& storage, const Cell& real, size_t nbytes);
 
-  const uint64_t id;
+  const uint64_t id = ++last_id_;
   std::deque<Pair> pairs;
 
-  // Of all threads. It lets `cell_of` skip the rest.
+  // The captures in progress on all threads. While there is none, `cell_of` takes a fast path.
   static inline std::atomic<int> count{0};
 
  private:
+  static inline std::atomic<uint64_t> last_id_{0};
   std::unordered_map<const c10::StorageImpl*, Pair*> by_storage_;
 };
 

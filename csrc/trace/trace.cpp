@@ -1,9 +1,8 @@
 #include "trace/trace.h"
 
+#include <ATen/ceil_div.h>
 #include <torch/csrc/autograd/function.h>
 #include <unistd.h>
-
-#include "trace/cell.h"
 
 namespace xlaplugin {
 namespace {
@@ -12,7 +11,7 @@ constexpr size_t kMinNodesToSplit = 1 << 13;
 constexpr size_t kNodesInAPiece = 1 << 9;
 constexpr size_t kNodesInAnIrregularPiece = 1 << 11;
 
-thread_local std::vector<std::unique_ptr<Trace>> captures;
+thread_local std::vector<std::unique_ptr<Trace>> tracing_stack;
 
 thread_local Trace* own_step = nullptr;
 
@@ -29,8 +28,6 @@ size_t period_of(c10::ArrayRef<int32_t> ids) {
   }
   return ids.size() - border.back();
 }
-
-size_t round_up(size_t count, size_t unit) { return (count + unit - 1) / unit * unit; }
 
 }  // namespace
 
@@ -72,7 +69,7 @@ int64_t Trace::piece_length() const {
   // The ends are left out: they hold what comes before and after the loop.
   auto middle = c10::ArrayRef<int32_t>(ids).slice(ids.size() / 4, ids.size() / 2);
   size_t period = period_of(middle);
-  if (2 * period <= middle.size()) return static_cast<int64_t>(round_up(kNodesInAPiece, period));
+  if (2 * period <= middle.size()) return at::round_up(kNodesInAPiece, period);
   // XLA's compile time grows faster than a program's length.
   return continued || ids.size() >= kMaxNodes ? kNodesInAnIrregularPiece : 0;
 }
@@ -81,7 +78,7 @@ bool Trace::is_full() {
   if ((eager || uploaded_bytes > kMaxUploadedBytes) && !ids.empty()) return true;
   if (ids.size() < limit) return false;
   // Ending on a whole piece starts the next trace at the same point of the loop.
-  if (limit == kMaxNodes) limit = round_up(kMaxNodes, std::max<int64_t>(piece_length(), 1));
+  if (limit == kMaxNodes) limit = at::round_up(kMaxNodes, std::max<size_t>(piece_length(), 1));
   return ids.size() >= limit;
 }
 
@@ -132,21 +129,17 @@ OwnStep::~OwnStep() { own_step = outer_; }
 
 bool has_own_step() { return own_step; }
 
-bool is_rehearsing() { return own_step && !own_step->stand_ins; }
+bool is_retracing() { return own_step && !own_step->stand_ins; }
 
 void begin_tracing() {
-  captures.push_back(std::make_unique<Trace>());
-  captures.back()->older_cells = Cell::count;
+  tracing_stack.push_back(std::make_unique<Trace>());
+  tracing_stack.back()->older_cells = Cell::count;
 }
 
-std::unique_ptr<Trace> end_tracing() {
-  auto trace = std::move(captures.back());
-  captures.pop_back();
-  return trace;
-}
+void end_tracing() { tracing_stack.pop_back(); }
 
-bool is_tracing() { return !captures.empty(); }
+bool is_tracing() { return !tracing_stack.empty(); }
 
-Trace& current_trace() { return captures.empty() ? step_trace() : *captures.back(); }
+Trace& current_trace() { return tracing_stack.empty() ? step_trace() : *tracing_stack.back(); }
 
 }  // namespace xlaplugin

@@ -14,14 +14,14 @@ std::mutex& trace_mutex();
 
 class StandIns;
 
-// The part that a call has in autograd. Accumulating includes the hooks that follow it.
+// A call's role in autograd. `kAccumulating` includes the hooks that run after accumulation.
 enum class Phase : uint8_t { kForward, kDifferentiating, kAccumulating };
 Phase phase();
 
 // The checks that one thread has left to the step's program. Threads do not stop each other.
 struct LateChecks {
-  Value failed;          // A 0-dim bool: whether any of them has.
-  int64_t position = 0;  // Of the latest.
+  Value failed;          // A 0-dim bool: whether any of the checks has failed.
+  int64_t position = 0;  // The position of the latest check's node.
 };
 
 struct Trace {
@@ -33,7 +33,7 @@ struct Trace {
   // Whether a loop that never cuts has recorded or uploaded enough to need a cut now.
   bool is_full();
 
-  // Those of the calling thread, or null.
+  // The late checks of the calling thread, or null.
   LateChecks* late_checks();
   void add_late_check(Value failed);
 
@@ -46,23 +46,23 @@ struct Trace {
   size_t uploaded_bytes = 0;
   size_t limit = kMaxNodes;
   bool continued = false;  // The last cut came from the limit, so this is more of a long loop.
-  bool eager = false;      // Every operator fills the trace.
+  bool eager = false;      // Cut after every operator.
 
-  bool needs_compile = false;  // It has a node that is worth nothing but in a program.
-  bool has_replay = false;     // Its user has asked for a program, by capturing a graph.
+  bool needs_compile = false;  // It has a node that must be compiled, not interpreted.
+  bool has_replay = false;     // It replays a captured graph, so the user expects a program.
   bool has_collective = false;
 
-  uint64_t older_cells = 0;    // Of a capture: how many cells had been made when it began.
-  bool reads_outside = false;  // It has read one of those.
+  uint64_t older_cells = 0;    // While tracing: how many cells existed when tracing began.
+  bool reads_outside = false;  // One of those cells has been read.
 
-  std::optional<Phase> phase;     // Overrides autograd's, in a rehearsal.
-  StandIns* stand_ins = nullptr;  // Of the trace in which a graph is captured.
+  std::optional<Phase> phase;     // Overrides autograd's phase during a retrace.
+  StandIns* stand_ins = nullptr;  // Set while this trace captures a graph.
 
   // A segment lasts from one step end, or read of a new value, to the next. See aten/op_log.h.
   uint64_t segment = 1;
   std::vector<LoggedCell> logged;
 
-  // Uploads wait on the host, for a mark that says where they go. Read without the lock.
+  // Uploads stay on the host until a sharding says where they go. Read without the lock.
   std::atomic<bool> sharded{false};
 
   static constexpr size_t kMaxNodes = 1 << 16;
@@ -72,17 +72,18 @@ struct Trace {
 // The trace of the step that all threads share.
 Trace& shared_step();
 
-// That one, unless this thread has a step of its own.
+// The shared step, unless this thread has an `OwnStep`.
 Trace& step_trace();
 
-// A capture sends one thread's nodes to a trace of their own, to be lowered as a unit and never
-// run by themselves. Captures nest.
+// Tracing sends one thread's nodes to a trace of their own, to be lowered as a unit and never run
+// by themselves. Calls nest.
 void begin_tracing();
-std::unique_ptr<Trace> end_tracing();
+void end_tracing();
 bool is_tracing();
 
 // While this lives, the thread has a step of its own. It must touch only cells that were made for
-// it, and drop them before the end. With no stand-ins it is a rehearsal: see aten/op_log.h.
+// it, and drop them before the end. With stand-ins it serves a graph capture, and without them a
+// retrace: see aten/op_log.h.
 class OwnStep {
  public:
   explicit OwnStep(StandIns* stand_ins = nullptr);
@@ -94,9 +95,9 @@ class OwnStep {
   Trace* outer_;
 };
 bool has_own_step();
-bool is_rehearsing();
+bool is_retracing();
 
-// The innermost capture of this thread, or else the step's trace.
+// This thread's innermost trace from `begin_tracing`, or else the step's trace.
 Trace& current_trace();
 
 }  // namespace xlaplugin
