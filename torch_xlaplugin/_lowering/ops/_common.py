@@ -1,17 +1,21 @@
 """Small helpers that several families share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from torch_xlaplugin._lowering.selection import replaceable
 
+Maybe = Array | None
+Out = jax.ShapeDtypeStruct  # The type of a lowering's `out` parameter.
+
 
 def axis_of(x: Array, dim: int) -> int:
-    """A 0-dim tensor accepts the dims 0 and -1, as if it had one."""
+    """A 0-dim tensor accepts the dims 0 and -1, as if it had one dimension."""
     return dim % max(x.ndim, 1)
 
 
@@ -32,7 +36,7 @@ def expand(values: Sequence[int], count: int) -> list[int]:
 
 
 def mean_for_centring(x: Array, axes: Sequence[int]) -> Array:
-    """With its axes kept. Measured from the first element, it is exact if all are equal."""
+    """The mean with its axes kept. Centring on the first element makes it exact for equal ones."""
     first = x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))] if x.size else 0
     first = jnp.where(jnp.isfinite(first), first, 0)
     return first + (x - first).mean(axes, keepdims=True)
@@ -61,7 +65,7 @@ def highest(dtype: Any) -> np.ndarray:
 
 
 def counting_dtype(count: int) -> Any:
-    """The narrower of the index dtypes, where it can count to `count`."""
+    """int32 if it can count to `count`, and otherwise int64."""
     return jnp.int32 if isinstance(count, int) and count < 2**31 else jnp.int64
 
 
@@ -71,5 +75,16 @@ def summed(x: Array, *, axes: Sequence[int]) -> Array:
 
 
 def numpy_for(*sizes: Any) -> Any:
-    """Tables that follow from fixed sizes are constants. An exported program may have open ones."""
+    """NumPy, whose results are constants, or `jnp` if an export has made a size dynamic."""
     return np if all(isinstance(size, int) for size in sizes) else jnp
+
+
+def input_gradient(function: Callable[[Array], Array], x: Array, grad: Array) -> Array:
+    """The gradient of `x`, given that of `function(x)`."""
+    result, pull_back = jax.vjp(function, x)
+    return pull_back(grad.reshape(result.shape))[0]
+
+
+def only_wanted(wanted: list[bool], *gradients: Array) -> list[Maybe]:
+    """Applies the `output_mask` of a backward operator."""
+    return [gradient if keep else None for gradient, keep in zip(gradients, wanted, strict=True)]

@@ -42,11 +42,6 @@ def elu(x: Array, alpha: Scalar, scale: Scalar, input_scale: Scalar) -> Array:
     return jnp.where(x > 0, x * scale, lax.expm1(x * input_scale) * (alpha * scale))
 
 
-@elementwise(aten.hardtanh)
-def hardtanh(x: Array, low: Scalar, high: Scalar) -> Array:
-    return jnp.minimum(jnp.maximum(x, low), high)
-
-
 @elementwise(aten.hardtanh_backward)
 def hardtanh_backward(grad: Array, x: Array, low: Scalar, high: Scalar) -> Array:
     return jnp.where((x <= low) | (x >= high), 0, grad)

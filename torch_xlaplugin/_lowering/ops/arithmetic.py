@@ -110,35 +110,19 @@ for _table, _adapt in ((_UNARY, _unary), (_BINARY, _binary)):
         elementwise(getattr(aten, _name))(_adapt(_function))
 
 
-@elementwise(aten.add.Tensor)
-def add(x: Array, y: Array, *, alpha: Scalar) -> Array:
+@elementwise(aten.add.Tensor, aten.add.Scalar)
+def add(x: Array, y: Scalar, alpha: Scalar) -> Array:
     return x + y * alpha
 
 
-@elementwise(aten.sub.Tensor)
-def sub(x: Array, y: Array, *, alpha: Scalar) -> Array:
+@elementwise(aten.sub.Tensor, aten.sub.Scalar)
+def sub(x: Array, y: Scalar, alpha: Scalar) -> Array:
     return x - y * alpha
 
 
-@elementwise(aten.rsub.Tensor)
-def rsub(x: Array, y: Array, *, alpha: Scalar) -> Array:
+@elementwise(aten.rsub.Tensor, aten.rsub.Scalar)
+def rsub(x: Array, y: Scalar, alpha: Scalar) -> Array:
     return y - x * alpha
-
-
-# These take `alpha` by position.
-@elementwise(aten.add.Scalar)
-def add_scalar(x: Array, y: Scalar, alpha: Scalar) -> Array:
-    return add(x, y, alpha=alpha)
-
-
-@elementwise(aten.sub.Scalar)
-def sub_scalar(x: Array, y: Scalar, alpha: Scalar) -> Array:
-    return sub(x, y, alpha=alpha)
-
-
-@elementwise(aten.rsub.Scalar)
-def rsub_scalar(x: Array, y: Scalar, alpha: Scalar) -> Array:
-    return rsub(x, y, alpha=alpha)
 
 
 def _check_divisor(y: Array) -> None:
@@ -176,7 +160,7 @@ def div(x: Scalar, y: Scalar, *, rounding_mode: str | None = None) -> Array:
 
 
 def _integer_power(x: Array, y: Array) -> Array:
-    """`jnp.power` looks at six bits of the exponent only. Eager wraps around for the rest."""
+    """`jnp.power` reads only six bits of the exponent. Eager reads all, and lets it overflow."""
 
     def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         result, square, bits = state
@@ -220,7 +204,7 @@ def lerp(start: Array, end: Array, weight: Scalar) -> Array:
     return jnp.where(near, start, end) + jnp.where(near, weight, weight - 1) * (end - start)
 
 
-@elementwise(aten.clamp)
+@elementwise(aten.clamp, aten.hardtanh)
 def clamp(x: Array, low: Scalar | None, high: Scalar | None) -> Array:
     x = x if low is None else jnp.maximum(x, low)
     return x if high is None else jnp.minimum(x, high)
@@ -235,7 +219,7 @@ def nan_to_num(x: Array, nan: Scalar | None, high: Scalar | None, low: Scalar | 
     limits = jnp.finfo(x.dtype)
     given = zip((nan, high, low), (0.0, limits.max, limits.min), strict=True)
     values = [cast(default if value is None else value, x.dtype) for value, default in given]
-    # `jnp.nan_to_num` would go on to replace an infinity that it has put for a NaN.
+    # `jnp.nan_to_num` would go on to replace an infinity that it has just put in place of a NaN.
     result = jnp.where(x == jnp.inf, values[1], jnp.where(x == -jnp.inf, values[2], x))
     return jnp.where(jnp.isnan(x), values[0], result)
 
@@ -246,7 +230,7 @@ def where(condition: Mask, x: Array, y: Array) -> Array:
 
 
 def _check_conversion(value: Array, dtype: Any) -> None:
-    """Eager reads such a 0-dim tensor, and refuses a number that `dtype` cannot hold."""
+    """Eager reads a 0-dim fill value as a number, and refuses one that `dtype` cannot hold."""
     if jnp.bool in (dtype, value.dtype) or jnp.promote_types(value.dtype, dtype) == dtype:
         return
     message = f"got a value that cannot be converted to type {dtype} without overflow"
@@ -295,7 +279,7 @@ def round_to_decimals(x: Array, *, decimals: int) -> Array:
 
 @elementwise(aten.erfinv)
 def erfinv(x: Array) -> Array:
-    # XLA squares `x`, which loses digits near 1. A Newton step on erfc gets them back.
+    # XLA squares `x`, which loses digits near 1. A Newton step on erfc recovers them.
     size = jnp.abs(x)
     y = lax.erf_inv(size)
     step = (lax.erfc(y) - (1 - size)) * lax.exp(y * y) * (math.sqrt(math.pi) / 2)

@@ -14,22 +14,22 @@ from torch_xlaplugin._lowering.selection import replaceable_by_heads
 
 
 class Attention(NamedTuple):
-    """Each form takes (batch, heads, positions, features) arrays, a seed, and maybe a mask."""
+    """Static settings, and the portable arithmetic on (batch, heads, positions, features)."""
 
     causal: bool
     scale: float
     dropout: float
     precision: lax.Precision
 
-    def _product(self, pattern: str, a: Array, b: Array) -> Array:
+    def _matmul(self, pattern: str, a: Array, b: Array) -> Array:
         sum_dtype = widened(b.dtype)
         return jnp.einsum(
             pattern, cast(a, b.dtype), b, precision=self.precision, preferred_element_type=sum_dtype
         )
 
     def _scores(self, q: Array, k: Array, mask: tuple[Array, ...]) -> Array:
-        # Fused into the subtraction of their maximum, the product would keep its rounding error.
-        scores = rounded(self._product("bhtd,bhsd->bhts", q, _repeated(k, q)) * self.scale)
+        # Without the guard, LLVM would fuse the scaling into the subtraction of the maximum.
+        scores = rounded(self._matmul("bhtd,bhsd->bhts", q, _repeated(k, q)) * self.scale)
         if self.causal:
             return jnp.where(jnp.tri(q.shape[2], k.shape[2], dtype=bool), scores, -jnp.inf)
         return scores + cast(mask[0], scores.dtype) if mask else scores
@@ -47,7 +47,7 @@ class Attention(NamedTuple):
         weights = lax.exp(scores - top)
         total = weights.sum(-1, keepdims=True)
         total = jnp.where(total == 0, 1, total)
-        mixed = self._product("bhts,bhsd->bhtd", self._dropped(weights, seed), _repeated(v, q))
+        mixed = self._matmul("bhts,bhsd->bhtd", self._dropped(weights, seed), _repeated(v, q))
         return [cast(mixed / total, q.dtype), (top + lax.log(total))[..., 0]]
 
     def backward(
@@ -55,21 +55,21 @@ class Attention(NamedTuple):
     ) -> list[Array]:
         seed, mask = rest[0], rest[1:]
         weights = lax.exp(self._scores(q, k, mask) - log_total[..., None])
-        of_weights = self._dropped(self._product("bhtd,bhsd->bhts", grad, _repeated(v, q)), seed)
+        d_weights = self._dropped(self._matmul("bhtd,bhsd->bhts", grad, _repeated(v, q)), seed)
         mean = (cast(grad, weights.dtype) * cast(y, weights.dtype)).sum(-1, keepdims=True)
-        of_scores = weights * (of_weights - mean) * self.scale
+        d_scores = weights * (d_weights - mean) * self.scale
 
         def per_key(left: Array, right: Array) -> Array:
-            each = self._product("bhts,bhtd->bhsd", left, right)
+            each = self._matmul("bhts,bhtd->bhsd", left, right)
             return each.reshape(*k.shape[:2], -1, *k.shape[2:]).sum(2)
 
-        of_query = self._product("bhts,bhsd->bhtd", of_scores, _repeated(k, q))
-        of_value = per_key(self._dropped(weights, seed), grad)
-        return [cast(g, q.dtype) for g in (of_query, per_key(of_scores, q), of_value)]
+        d_query = self._matmul("bhts,bhsd->bhtd", d_scores, _repeated(k, q))
+        d_value = per_key(self._dropped(weights, seed), grad)
+        return [cast(g, q.dtype) for g in (d_query, per_key(d_scores, q), d_value)]
 
 
 def _heads(*operands: Array, how: Attention) -> tuple[int, ...] | None:
-    """The third operand is a key or a value. Dropout's mask is drawn for the whole."""
+    """The batch and heads of the third operand, a key or value. Dropout's mask cannot be split."""
     return None if how.dropout else operands[2].shape[:2]
 
 
@@ -94,7 +94,7 @@ def _masks(mask: Array | None) -> list[Array]:
 
 def _settings(q: Array, dropout: float, causal: bool, scale: float | None, precision: Any) -> Any:
     if not 0 <= dropout < 1:
-        raise NotLowerable  # csrc/ops/attention.cpp never sends it here.
+        raise NotLowerable  # csrc/ops/attention.cpp never sends such a probability.
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
     return Attention(causal, scale, dropout, precision.matmul)
 
@@ -106,7 +106,7 @@ def _seeded(how: Attention, seed: Array, *operands: Array) -> tuple[Array, ...]:
     return lax.optimization_barrier((seed, *operands))
 
 
-# Made for backends like this one: on the CPU, this operator and its backward only raise.
+# torch has this operator for out-of-tree backends. Its CPU kernel only raises, so is not probed.
 @lowers(aten._scaled_dot_product_fused_attention_overrideable, probe=False)
 def attention(
     q: Array,
@@ -124,7 +124,7 @@ def attention(
     how = _settings(q, dropout, causal, scale, precision)
     seed, q = _seeded(how, seed, q)
     y, log_total = attend(q, k, v, seed, *_masks(mask), how=how)
-    # Backward draws the mask again from the seed. The offset that follows it has no use.
+    # Backward draws the mask again from the seed. The Philox offset after it is unused.
     return [y, log_total, None, None, q.shape[2], k.shape[2], seed, 0, None]
 
 

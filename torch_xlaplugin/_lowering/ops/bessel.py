@@ -1,7 +1,7 @@
 """Bessel and Airy functions.
 
-Where XLA has none, the function is split into elementary singular factors and a smooth rest, and
-the rest is interpolated from SciPy's values when the operator is lowered.
+Where XLA has none, the function is split into elementary singular factors and a smooth part,
+which is interpolated from SciPy's values when the operator is lowered.
 """
 
 import functools
@@ -29,11 +29,11 @@ def _smooth(function: Callable[[Any], Any], low: float, high: float, x: Array) -
     return t * current - previous + first
 
 
-def _wave(order: float, x: Array, turn: complex = 1) -> Array:
-    """The real part of `turn * (J + iY)`, for x >= 4."""
+def _wave(order: float, x: Array, rotation: complex = 1) -> Array:
+    """The real part of `rotation * (J + iY)`, for x >= 4."""
 
     def envelope(inverse: np.ndarray) -> np.ndarray:
-        return turn * special.hankel1e(order, 1 / inverse) / np.sqrt(inverse)
+        return rotation * special.hankel1e(order, 1 / inverse) / np.sqrt(inverse)
 
     real = _smooth(lambda u: envelope(u).real, 0, 1 / 4, 1 / x)
     imaginary = _smooth(lambda u: envelope(u).imag, 0, 1 / 4, 1 / x)

@@ -1,5 +1,6 @@
 """Convolutions, plain and transposed, and their gradients."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ from torch._prims_common import suggest_memory_format
 
 from torch_xlaplugin._lowering.frontend.registry import Precision, aten, decomposes, infers, lowers
 from torch_xlaplugin._lowering.ir.specs import NotLowerable, cast, widened
-from torch_xlaplugin._lowering.ops._common import along, expand
+from torch_xlaplugin._lowering.ops._common import along, expand, only_wanted
 from torch_xlaplugin._lowering.selection import replaceable
 
 
@@ -23,7 +24,8 @@ class Window(NamedTuple):
     groups: int
 
 
-def _convolve(x: Array, weight: Array, window: Window, precision: Precision) -> Array:
+@replaceable
+def convolve(x: Array, weight: Array, *, window: Window, precision: Precision) -> Array:
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise NotLowerable  # cuDNN has no integer convolution.
     rank, groups = x.ndim - 2, window.groups
@@ -33,11 +35,9 @@ def _convolve(x: Array, weight: Array, window: Window, precision: Precision) -> 
         # The same as a plain convolution of the spread-out input with the mirrored kernel.
         grouped = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
         weight = lax.rev(grouped.reshape(-1, *grouped.shape[2:]), range(2, x.ndim))
-        reach = [
-            d * (k - 1) - p for d, k, p in zip(dilation, weight.shape[2:], padding, strict=True)
-        ]
         extra = expand(window.output_padding, rank)
-        edges = [(r, r + e) for r, e in zip(reach, extra, strict=True)]
+        spans = zip(dilation, weight.shape[2:], padding, extra, strict=True)
+        edges = [(d * (k - 1) - p, d * (k - 1) - p + e) for d, k, p, e in spans]
         stride, spread = spread, stride
     return lax.conv_general_dilated(
         x, weight, stride, edges, spread, dilation, None, groups, precision=precision.conv
@@ -45,15 +45,11 @@ def _convolve(x: Array, weight: Array, window: Window, precision: Precision) -> 
 
 
 @replaceable
-def convolve(x: Array, weight: Array, *, window: Window, precision: Precision) -> Array:
-    return _convolve(x, weight, window, precision)
-
-
-@replaceable
 def convolve_backward(
     grad: Array, x: Array, weight: Array, *, window: Window, precision: Precision
 ) -> list[Array]:
-    return list(jax.vjp(lambda x, w: _convolve(x, w, window, precision), x, weight)[1](grad))
+    portable = functools.partial(convolve.default, window=window, precision=precision)
+    return list(jax.vjp(portable, x, weight)[1](grad))
 
 
 @lowers(aten.convolution)
@@ -94,7 +90,7 @@ def convolution_backward(
     window = Window(stride, padding, dilation, transposed, output_padding, groups)
     gradients = convolve_backward(grad, x, weight, window=window, precision=precision)
     gradients.append(cast(grad, widened(grad.dtype)).sum((0, *range(2, grad.ndim))))
-    return [gradient if keep else None for gradient, keep in zip(gradients, wanted, strict=True)]
+    return only_wanted(wanted, *gradients)
 
 
 @decomposes(aten._convolution.default)

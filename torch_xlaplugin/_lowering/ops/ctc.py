@@ -25,7 +25,7 @@ def _states(log_probs: Array, targets: Array, lengths: Array, blank: int) -> Arr
     if targets.ndim == 1:
         targets = targets.at[(lengths.cumsum() - lengths)[:, None] + place].get(mode="clip")
     labels = jnp.where(place < lengths[:, None], targets[:, : len(place)], blank)
-    # Bounds cannot tell labels from padding, so only the program can check them.
+    # Value bounds cannot tell labels from padding, so this is always a late check.
     classes = log_probs.shape[2]
     require((labels >= 0) & (labels < classes), IndexError, f"got a label outside [0, {classes})")
     labels = jnp.clip(labels, 0, classes - 1).astype(jnp.int32)

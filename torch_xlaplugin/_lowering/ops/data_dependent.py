@@ -1,6 +1,6 @@
 """Operators whose result has a shape, or is a Python value, that depends on the data.
 
-Each reads from the device once: a mask or a few numbers. The elements themselves stay there.
+Each reads only a mask or a few numbers to the host. The elements themselves stay on the device.
 """
 
 from typing import Any
@@ -17,7 +17,7 @@ from torch_xlaplugin._lowering.ir.specs import NotLowerable, Operand
 
 @rewrites(aten.nonzero)
 def nonzero(x: Tensor) -> Tensor:
-    # A program for each possible count would compile without end, so the host finds the places.
+    # Each count would need its own compile, so the host finds the indices.
     return (x if x.dtype == torch.bool else x != 0).cpu().nonzero().to(x.device)
 
 
@@ -48,7 +48,7 @@ def masked_select(x: Tensor, mask: Tensor) -> Tensor:
 
 
 def _runs(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Of runs of equal rows: where each starts, which one each row is in, and their lengths."""
+    """Finds runs of equal rows: the start of each run, the run of each row, and their lengths."""
     starts = torch.ones(len(rows), dtype=torch.bool, device=rows.device)
     starts[1:] = (rows[1:] != rows[:-1]).any(1)
     run_of_row = starts.cumsum(0) - 1
@@ -88,7 +88,7 @@ def _unique(
 
 
 def _is_orderable(x: Any, dim: int | None = None) -> bool:
-    """For the rest, the CPU kernel has an error or a special case."""
+    """Other inputs are left to the CPU kernel, which has an error or a special case for them."""
     if dim is None:
         return not x.dtype.is_complex
     others = [size for axis, size in enumerate(x.shape) if axis != dim % max(len(x.shape), 1)]

@@ -55,6 +55,6 @@ def pdist_backward(grad: Array, x: Array, p: float, lengths: Array) -> Array:
         return jnp.zeros_like(x)
     rows = lax.iota(np.int64, len(x))
     low, high = jnp.minimum(rows[:, None], rows), jnp.maximum(rows[:, None], rows)
-    # On the diagonal this names some other pair, but there the difference is zero.
+    # On the diagonal this is the index of some other pair, but there the difference is zero.
     pair = low * (2 * len(x) - low - 3) // 2 + high - 1
     return cdist_backward(grad[pair], x, x, p, lengths[pair])

@@ -48,8 +48,8 @@ def geometric(like: Array, p: Scalar, *, rng: Array) -> Array:
 @lowers(aten.poisson, promote="widen")
 def poisson(rate: Array, *, rng: Array) -> Array:
     require(rate >= 0, RuntimeError, "got a negative rate")
-    # JAX's rejection test is in float32, which is too coarse for a large rate. There the normal
-    # law, corrected for skewness, is off by less than that.
+    # JAX's rejection test is in float32, which is too coarse for a large rate. There a normal
+    # distribution, corrected for skewness, is more accurate.
     small = jax.random.poisson(_splittable(rng), jnp.where(rate < 1e4, rate, 0), dtype=jnp.int32)
     z = jax.random.normal(jax.random.fold_in(rng, 1), rate.shape, rate.dtype)
     return jnp.where(rate < 1e4, small, jnp.round(rate + jnp.sqrt(rate) * z + (z * z - 1) / 6))
@@ -85,8 +85,8 @@ def dirichlet_grad(x: Array, alpha: Array, total: Array) -> Array:
     """How a Beta sample at a fixed quantile moves with `alpha`, divided by `1 - x`."""
     x, a, total = (value.astype(jnp.float64) for value in (x, alpha, total))
     b, upper = total - a, x > a / total
-    # JAX has no derivative of the distribution function by a parameter. Differences are taken of
-    # the nearer tail, which has all its digits.
+    # JAX has no derivative of the distribution function by a parameter. This is a central
+    # difference of the nearer tail, which suffers no cancellation.
     step = 1e-4 * jnp.minimum(a, jnp.sqrt(a))
     near = jnp.stack([a - step, a + step])
     tails = lax.betainc(
@@ -125,14 +125,9 @@ def multinomial(weights: Array, count: int, replacement: bool, *, rng: Array) ->
     return bounds.known_below(jax.vmap(jnp.searchsorted)(edges, points), rows.shape[1])
 
 
-@lowers(aten.rrelu_with_noise.default, promote="widen")
+@lowers(aten.rrelu_with_noise.default, aten.rrelu_with_noise_, promote="widen")
 def rrelu(x: Array, noise: Array, low: Scalar, high: Scalar, training: bool, *, rng: Array) -> Any:
     if not training:
         return jnp.where(x > 0, x, x * ((low + high) / 2)), None
     slope = jnp.where(x <= 0, low + (high - low) * jax.random.uniform(rng, x.shape, x.dtype), 1)
     return x * slope, slope
-
-
-@lowers(aten.rrelu_with_noise_, promote="widen")
-def rrelu_(x: Array, noise: Array, low: Scalar, high: Scalar, training: bool, *, rng: Array) -> Any:
-    return rrelu(x, noise, low, high, training, rng=rng)

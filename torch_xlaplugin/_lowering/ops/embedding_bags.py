@@ -8,6 +8,7 @@ from jax import Array
 
 from torch_xlaplugin._lowering.frontend.registry import aten, infers, lowers
 from torch_xlaplugin._lowering.ir.checks import BAD_INDEX, checked_index, require
+from torch_xlaplugin._lowering.ops.indexing import embedding_backward
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -25,10 +26,8 @@ def embedding_bag(
     padding: int,
 ) -> tuple[Any, ...]:
     bags, count = len(offsets) - closed, len(index)
-    ordered = jnp.diff(offsets, append=count) >= 0
-    require(
-        ordered & (offsets[:1] == 0), RuntimeError, f"needs offsets that rise from 0 to {count}"
-    )
+    rises = (jnp.diff(offsets, append=count) >= 0) & (offsets[:1] == 0)
+    require(rises, RuntimeError, f"needs offsets that rise from 0 to {count}")
     if not count or not bags:
         return 0, 0, 0, 0
     bag = jnp.zeros(count, jnp.int32).at[offsets[1:]].add(1, mode="drop").cumsum()
@@ -84,10 +83,7 @@ def dense_backward(
     grad = grad / jnp.maximum(sizes, 1).astype(grad.dtype) if mode == _MEAN else grad
     terms = grad.at[bag].get(mode="fill", fill_value=0)
     terms = terms if gains is None else terms * gains[:, None]
-    if by_count:
-        terms = terms / jnp.zeros(rows, grad.dtype).at[index].add(1)[index][:, None]
-    # The forward pass has checked the indices.
-    return zeros.at[jnp.where(index == padding, rows, index)].add(terms, mode="drop")
+    return embedding_backward(terms, index, rows, padding, by_count)
 
 
 @lowers(aten._embedding_bag_backward, promote="widen")

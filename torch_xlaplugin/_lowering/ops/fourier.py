@@ -8,7 +8,7 @@ from jax import Array
 
 from torch_xlaplugin._lowering.frontend.registry import aten, infers, lowers
 
-# XLA transforms at most this many axes at once.
+# XLA transforms at most this many axes in one call.
 _MAX_AXES = 3
 
 

@@ -61,7 +61,7 @@ def grid_sample(x: Array, grid: Array, mode: int, padding: int, corners: bool) -
             flat, weight = flat * extent + place.astype(jnp.int32), weight * share
             inside &= (place >= 0) & (place < extent)
         values = jnp.take_along_axis(planes, jnp.where(inside, flat, 0), 2, mode="clip")
-        # Eager's kernel for volumes skips a corner outside, even one whose weight is NaN.
+        # Eager's kernel for volumes skips an out-of-bounds corner, even if its weight is NaN.
         weight = jnp.where(inside, weight, 0) if len(extents) == 3 else weight
         terms.append(jnp.where(inside, values, 0) * weight)
     return functools.reduce(jnp.add, terms).reshape(*x.shape[:2], *samples)
@@ -72,5 +72,5 @@ def grid_sample_backward(
     grad: Array, x: Array, grid: Array, mode: int, padding: int, corners: bool, wanted: list[bool]
 ) -> tuple[Array | None, Array]:
     sample = functools.partial(grid_sample, mode=mode, padding=padding, corners=corners)
-    of_input, of_grid = jax.vjp(sample, x, grid)[1](grad)
-    return of_input if wanted[0] else None, of_grid
+    d_input, d_grid = jax.vjp(sample, x, grid)[1](grad)
+    return d_input if wanted[0] else None, d_grid

@@ -1,4 +1,4 @@
-"""Group and weight normalisation, and the pieces of batch normalisation across replicas."""
+"""Group and weight normalisation, and the operators of `SyncBatchNorm`."""
 
 from typing import Any
 
@@ -7,14 +7,8 @@ import torch
 from jax import Array, lax
 
 from torch_xlaplugin._lowering.frontend.registry import Scalar, aten, decomposes, infers, lowers
-from torch_xlaplugin._lowering.ops._common import along, moments
-
-Maybe = Array | None
-_RUNNING = ("running_mean", "running_var")
-
-
-def _only(wanted: list[bool], *gradients: Array) -> list[Maybe]:
-    return [gradient if keep else None for gradient, keep in zip(gradients, wanted, strict=True)]
+from torch_xlaplugin._lowering.ops._common import Maybe, along, moments, only_wanted
+from torch_xlaplugin._lowering.ops.normalization import RUNNING, running_average, statistics_dtype
 
 
 def _all_but(x: Array, axis: int) -> tuple[int, ...]:
@@ -53,20 +47,17 @@ def group_norm_backward(
     # All three gradients come from these two sums over each plane.
     total, moment = grad.sum(3, keepdims=True), (grad * normal).sum(3, keepdims=True)
     shift, slope = ((part * gain).mean(2, keepdims=True) / area for part in (total, moment))
-    of_input = ((grad * gain - shift - normal * slope) * scale).reshape(x.shape)
-    return _only(wanted, of_input, moment.sum(0).ravel(), total.sum(0).ravel())
+    d_input = ((grad * gain - shift - normal * slope) * scale).reshape(x.shape)
+    return only_wanted(wanted, d_input, moment.sum(0).ravel(), total.sum(0).ravel())
 
 
 @infers(aten.native_group_norm)
 def _(
     x: torch.Tensor, weight: Any, bias: Any, n: int, c: int, area: int, groups: int, _: Any
 ) -> Any:
-    parameters = [p for p in (weight, bias) if p is not None]
-    dtypes = {p.dtype for p in parameters} or {x.dtype}
-    torch._check(dtypes == {x.dtype} or (dtypes == {torch.float32} and x.dtype.itemsize == 2))
-    torch._check(x.is_floating_point() and x.numel() == n * c * area and c % groups == 0)
-    torch._check(all(p.shape == (c,) for p in parameters))
-    statistics = x.new_empty(n, groups, dtype=dtypes.pop())
+    torch._check(x.numel() == n * c * area and c % groups == 0)
+    torch._check(all(p is None or p.shape == (c,) for p in (weight, bias)))
+    statistics = x.new_empty(n, groups, dtype=statistics_dtype(x, weight, bias))
     return torch.empty_like(x), statistics, statistics
 
 
@@ -107,20 +98,17 @@ def _(x: torch.Tensor, weight: Any, bias: Any, means: torch.Tensor, *rest: Any) 
     return torch.empty_like(x), statistics, statistics, x.new_empty(0, dtype=torch.uint8)
 
 
-def _blend(running: Maybe, new: Array, momentum: Any) -> Maybe:
-    return None if running is None else momentum * new + (1 - momentum) * running
-
-
 def _channel_moments(x: Array) -> tuple[Array, Array]:
     mean, variance = moments(x, _all_but(x, 1))
     return mean.ravel(), variance.ravel()
 
 
-@lowers(aten.batch_norm_update_stats, promote="widen", writes=_RUNNING)
+@lowers(aten.batch_norm_update_stats, promote="widen", writes=RUNNING)
 def update_stats(x: Array, means: Maybe, variances: Maybe, momentum: Scalar) -> Any:
     (mean, variance), count = _channel_moments(x), x.size // x.shape[1]
     unbiased = variance * count / (count - 1)
-    return mean, variance, _blend(means, mean, momentum), _blend(variances, unbiased, momentum)
+    means = running_average(means, mean, momentum)
+    return mean, variance, means, running_average(variances, unbiased, momentum)
 
 
 @lowers(aten.batch_norm_stats, promote="widen")
@@ -129,7 +117,7 @@ def stats(x: Array, eps: float) -> tuple[Array, Array]:
     return mean, lax.rsqrt(variance + eps)
 
 
-@lowers(aten.batch_norm_gather_stats_with_counts, promote="widen", writes=_RUNNING)
+@lowers(aten.batch_norm_gather_stats_with_counts, promote="widen", writes=RUNNING)
 def gather_stats(
     x: Array,
     mean: Array,
@@ -146,8 +134,9 @@ def gather_stats(
     centre = jnp.where(counts > 0, mean * counts, 0).sum(0) / count
     spread = 1 / jnp.square(scale) - eps + jnp.square(mean - centre)
     squares = jnp.where(counts > 0, spread * counts, 0).sum(0)
-    running = _blend(means, centre, momentum), _blend(variances, squares / (count - 1), momentum)
-    return centre, lax.rsqrt(squares / count + eps), *running
+    means = running_average(means, centre, momentum)
+    variances = running_average(variances, squares / (count - 1), momentum)
+    return centre, lax.rsqrt(squares / count + eps), means, variances
 
 
 @lowers(aten.batch_norm_elemt, promote="widen")
@@ -163,13 +152,13 @@ def backward_sums(
     mean: Array,
     scale: Array,
     weight: Maybe,
-    of_input: bool,
-    of_weight: bool,
-    of_bias: bool,
+    input_g: bool,
+    weight_g: bool,
+    bias_g: bool,
 ) -> list[Maybe]:
     axes = _all_but(x, 1)
     total, moment = grad.sum(axes), (grad * (x - along(mean, 1, x.ndim))).sum(axes)
-    return _only([of_input, of_input, of_weight, of_bias], total, moment, moment * scale, total)
+    return only_wanted([input_g, input_g, weight_g, bias_g], total, moment, moment * scale, total)
 
 
 @lowers(aten.batch_norm_backward_elemt, promote="widen")

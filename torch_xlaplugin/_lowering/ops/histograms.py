@@ -28,7 +28,7 @@ def _count(bins: int, place: Array, inside: Array, weight: Any = 1) -> Array:
 
 @lowers(aten.histc, promote="widen", probe=False)
 def histc(x: Array, bins: int, start: float, stop: float) -> Array:
-    """It takes integers too, as on CUDA."""
+    """Accepts integers too, as CUDA's kernel does."""
     x = x if is_inexact(x) else x.astype(jnp.float64)
     low, high = _limits(x, (start, stop) if start != stop or not x.size else None)
     low, high = low - (low == high), high + (low == high)
@@ -37,13 +37,13 @@ def histc(x: Array, bins: int, start: float, stop: float) -> Array:
 
 
 @lowers(aten._histogramdd_from_bin_tensors)
-def in_cells(x: Array, edges: list[Array], *, weight: Array | None, density: bool) -> Array:
-    cell, inside, volume = jnp.int64(0), jnp.bool(True), jnp.ones((), x.dtype)
+def in_bins(x: Array, edges: list[Array], *, weight: Array | None, density: bool) -> Array:
+    flat, inside, volume = jnp.int64(0), jnp.bool(True), jnp.ones((), x.dtype)
     for values, edge in zip(x.reshape(-1, len(edges)).T, edges, strict=True):
         place = jnp.minimum(jnp.searchsorted(edge, values, side="right"), len(edge) - 1) - 1
-        cell, volume = cell * (len(edge) - 1) + place, volume[..., None] * jnp.diff(edge)
+        flat, volume = flat * (len(edge) - 1) + place, volume[..., None] * jnp.diff(edge)
         inside &= (values >= edge[0]) & (values <= edge[-1])
-    counts = _count(volume.size, cell, inside, 1 if weight is None else weight.ravel())
+    counts = _count(volume.size, flat, inside, 1 if weight is None else weight.ravel())
     counts = counts.astype(x.dtype).reshape(volume.shape)
     return counts / counts.sum() / volume if density else counts
 
@@ -59,14 +59,14 @@ def even_edges(x: Array, bins: list[int], *, range: Any, weight: Any, density: b
 
 
 @lowers(aten._histogramdd_from_bin_cts)
-def in_even_cells(x: Array, bins: list[int], *, range: Any, weight: Any, density: bool) -> Array:
+def in_even_bins(x: Array, bins: list[int], *, range: Any, weight: Any, density: bool) -> Array:
     edges = even_edges(x, bins, range=range, weight=weight, density=density)
-    return in_cells(x, edges, weight=weight, density=density)
+    return in_bins(x, edges, weight=weight, density=density)
 
 
 @lowers(aten.histogram.bins_tensor)
 def with_edges(x: Array, edges: Array, *, weight: Array | None, density: bool) -> Any:
-    return in_cells(x, [edges], weight=weight, density=density), edges
+    return in_bins(x, [edges], weight=weight, density=density), edges
 
 
 @lowers(aten.histogram.bin_ct)
@@ -76,7 +76,7 @@ def with_count(x: Array, bins: int, *, range: Any, weight: Array | None, density
 
 
 def _check(x: torch.Tensor, bins: list[Any], weight: Any, limits: Any) -> list[int]:
-    """The number of bins along each axis, of points that are the rows of `x`."""
+    """Gives the number of bins along each axis. The rows of `x` are the points."""
     edges = [item for item in bins if isinstance(item, torch.Tensor)]
     counts = [len(item) - 1 for item in edges] or bins
     torch._check(x.is_floating_point() and x.ndim >= 2 and x.shape[-1] == len(bins))

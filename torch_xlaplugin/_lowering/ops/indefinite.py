@@ -13,11 +13,10 @@ from jax import Array, lax
 
 from torch_xlaplugin._lowering.frontend.registry import aten, lowers
 from torch_xlaplugin._lowering.ir.checks import require
+from torch_xlaplugin._lowering.ops.linear_systems import exact_matmul
 
 # The threshold that minimises the bound on the growth of elements.
 _ALPHA = (1 + math.sqrt(17)) / 8
-
-_product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 def _mirrored(a: Array, hermitian: bool) -> Array:
@@ -29,7 +28,7 @@ def _exchange(size: int, i: Array, j: Array) -> Array:
 
 
 def _block(a: Array, k: Array, double: Array, hermitian: bool) -> tuple[Array, Array, Array]:
-    """The block's two columns: their places, what lies below it, and the block's inverse."""
+    """The indices of the block's two columns, their part below the block, and its inverse."""
     pair = jnp.stack([k, k + double])
     below = (jnp.arange(len(a))[:, None] > pair[1]) & jnp.stack([True, double])
     first, corner = a[k, k], jnp.where(double, a[pair[1], k], 0)
@@ -61,8 +60,8 @@ def _factor(hermitian: bool, a: Array) -> tuple[Array, ...]:
         a = jnp.where(index >= k, a[order][:, order], a)
         pair, columns, inverse = _block(a, k, double, hermitian)
         singular = ~double & ~(jnp.abs(a[k, k]) > 0)
-        multipliers = jnp.where(singular, 0, _product(columns, inverse))
-        a = a - _product(multipliers, _mirrored(columns, hermitian))
+        multipliers = jnp.where(singular, 0, exact_matmul(columns, inverse))
+        a = a - exact_matmul(multipliers, _mirrored(columns, hermitian))
         stored = jnp.where(index == k, multipliers[:, :1], multipliers[:, 1:])
         a = jnp.where((index[:, None] > pair[1]) & (index >= k) & (index <= pair[1]), stored, a)
         pivots = pivots.at[pair].set(jnp.where(double, -row - 1, row + 1))
@@ -83,15 +82,15 @@ def _solve(hermitian: bool, factors: Array, pivots: Array, b: Array) -> Array:
         double = pivots[k] < 0
         pair, columns, inverse = _block(factors, k, double, hermitian)
         b = b[_exchange(size, pair[1], jnp.abs(pivots[k]) - 1)]
-        b = b - _product(columns, b[pair])
-        solved = _product(inverse, b[pair])
+        b = b - exact_matmul(columns, b[pair])
+        solved = exact_matmul(inverse, b[pair])
         return pair[1] + 1, b.at[pair[1]].set(solved[1]).at[k].set(solved[0])
 
     def up(state: tuple[Array, Array]) -> tuple[Array, Array]:
         k, b = state
         double = pivots[k] < 0
         pair, columns, _ = _block(factors, k - double, double, hermitian)
-        b = b.at[pair].add(-_product(_mirrored(columns, hermitian), b))
+        b = b.at[pair].add(-exact_matmul(_mirrored(columns, hermitian), b))
         return pair[0] - 1, b[_exchange(size, k, jnp.abs(pivots[k]) - 1)]
 
     b = lax.while_loop(lambda state: state[0] < size, down, (jnp.int64(0), b))[1]

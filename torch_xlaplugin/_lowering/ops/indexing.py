@@ -11,7 +11,8 @@ from torch_xlaplugin._lowering.ir.specs import cast, widened
 from torch_xlaplugin._lowering.ops._common import axis_of, highest, is_inexact, lowest
 
 _SAFE = "promise_in_bounds"
-_REDUCTIONS = {
+# For each of torch's reductions, how `put` combines values.
+REDUCTIONS = {
     **{"sum": "add", "mean": "add", "prod": "multiply"},
     **{"amax": "max", "max": "max", "amin": "min", "min": "min"},
 }
@@ -37,7 +38,7 @@ def _on_axis(x: Array, dim: int, index: Array, wrap: bool = False) -> tuple[Arra
 
 
 def _pointwise(x: Array, dim: int, index: Array) -> tuple[Array, Any]:
-    """The places of `gather` and `scatter`: `index` along `dim`, and its own position elsewhere."""
+    """The indices of `gather` and `scatter`: `index` along `dim`, its own position elsewhere."""
     x, axis, index = jnp.atleast_1d(x), axis_of(x, dim), jnp.atleast_1d(index)
     index = checked_index(index, x.shape[axis], error=RuntimeError)
     grid = (lax.broadcasted_iota(index.dtype, index.shape, d) for d in range(x.ndim))
@@ -100,11 +101,16 @@ def scatter_add(x: Array, dim: int, index: Array, source: Array) -> Array:
     return scatter(x, dim, index, source, reduce="add")
 
 
+def neutral(how: str, dtype: Any) -> Any:
+    """The value that changes nothing when `put` combines it in this way."""
+    extreme = {"max": lowest, "min": highest}.get(how)
+    return extreme(dtype) if extreme else int(how == "multiply")
+
+
 def _reduce_at(x: Array, where: Any, source: Array, reduce: str, include_self: bool) -> Array:
-    how = _REDUCTIONS[reduce]
+    how = REDUCTIONS[reduce]
     if not include_self:
-        extreme = {"max": lowest, "min": highest}.get(how)
-        x = put(x, where, extreme(x.dtype) if extreme else int(how == "multiply"))
+        x = put(x, where, neutral(how, x.dtype))
     total = put(x, where, source, how)
     if reduce != "mean":
         return total

@@ -5,15 +5,15 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, ShapeDtypeStruct
+from jax import Array
 
 from torch_xlaplugin._lowering.frontend.registry import aten, lowers
 from torch_xlaplugin._lowering.ir.checks import BAD_INDEX, checked_index, require
-from torch_xlaplugin._lowering.ops._common import numpy_for
+from torch_xlaplugin._lowering.ops._common import Out, numpy_for
 
 
 def _window_maxima(x: Array, members: list[Any]) -> tuple[Array, Array]:
-    """`members` has, for each pooled axis, a (planes or 1, windows, taps) array of places."""
+    """`members` has, for each pooled axis, a (planes or 1, windows, taps) array of indices."""
     rank = len(members)
     places = jnp.zeros((), jnp.int32)
     for axis, (extent, member) in enumerate(zip(x.shape[-rank:], members, strict=True)):
@@ -22,10 +22,8 @@ def _window_maxima(x: Array, members: list[Any]) -> tuple[Array, Array]:
     count = math.prod(places.shape[1 : 1 + rank])
     planes = x.reshape(-1, math.prod(x.shape[-rank:]))
     values = jnp.take_along_axis(planes, places.reshape(len(places), -1), 1, mode="clip")
-    values, places = (
-        values.reshape(planes.shape[0], count, -1),
-        places.reshape(len(places), count, -1),
-    )
+    values = values.reshape(planes.shape[0], count, -1)
+    places = places.reshape(len(places), count, -1)
     best = values.max(-1)
     # Eager keeps the first maximum, or the last NaN.
     first = jnp.where(values == best[..., None], places, planes.shape[1]).min(-1)
@@ -68,10 +66,8 @@ def _scatter(values: Array, where: Array, shape: tuple[int, ...], rank: int, how
     planes, area = math.prod(shape[:-rank]), math.prod(shape[-rank:])
     result = jnp.zeros((planes, area), values.dtype)
     if values.size:
-        places = (
-            jnp.arange(planes)[:, None],
-            checked_index(where, area, error=BAD_INDEX).reshape(planes, -1),
-        )
+        where = checked_index(where, area, error=BAD_INDEX)
+        places = jnp.arange(planes)[:, None], where.reshape(planes, -1)
         result = getattr(result.at[places], how)(values.reshape(planes, -1))
     return result.reshape(shape)
 
@@ -95,12 +91,6 @@ def fractional_max_pool_backward(
 
 @lowers(aten.max_unpool2d, aten.max_unpool3d)
 def max_unpool(
-    x: Array,
-    where: Array,
-    size: list[int],
-    stride: Any = None,
-    padding: Any = None,
-    *,
-    out: ShapeDtypeStruct,
+    x: Array, where: Array, size: list[int], stride: Any = None, padding: Any = None, *, out: Out
 ) -> Array:
     return _scatter(x, where, out.shape, len(size), "set")

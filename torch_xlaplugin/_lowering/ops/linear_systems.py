@@ -11,9 +11,17 @@ from torch_xlaplugin._lowering.frontend.registry import aten, infers, lowers, re
 from torch_xlaplugin._lowering.ir.checks import require
 from torch_xlaplugin._lowering.ir.specs import NotLowerable, Operand
 
+# Factorisations are too sensitive to rounding for TF32 or bfloat16 matmuls.
+exact_matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
-def _adjoint(a: Array) -> Array:
+
+def conj_transpose(a: Array) -> Array:
     return jnp.conj(a.mT)
+
+
+def is_vector(a: Any, b: Any) -> bool:
+    """Whether torch takes the right-hand side `b` as a batch of vectors."""
+    return b.ndim == 1 or b.shape == a.shape[:-1]
 
 
 def _diagonal(a: Array) -> Array:
@@ -25,7 +33,7 @@ def _identity_like(a: Array) -> Array:
 
 
 def _first(flags: Array) -> Array:
-    """LAPACK's `info`: the place of the first flag counted from 1, or 0 if there is none."""
+    """LAPACK's `info`: the index of the first flag counted from 1, or 0 if there is none."""
     return jnp.argmax(jnp.pad(flags, [(0, 0)] * (flags.ndim - 1) + [(1, 0)]), -1).astype(jnp.int32)
 
 
@@ -65,7 +73,7 @@ def _cholesky_until_failure(a: Array) -> tuple[Array, Array]:
         pivot = a[..., k, k].real
         info = jnp.where((info == 0) & ~(pivot > 0), k + 1, info).astype(jnp.int32)
         column = (a[..., k] / jnp.sqrt(pivot)[..., None])[..., None]
-        rest = jnp.where(index > k, a - column * _adjoint(column), a)
+        rest = jnp.where(index > k, a - column * conj_transpose(column), a)
         return jnp.where(info[..., None, None] == 0, jnp.where(index == k, column, rest), a), info
 
     return lax.fori_loop(0, len(index), eliminate, (a, jnp.zeros(a.shape[:-2], jnp.int32)))
@@ -75,7 +83,7 @@ def _cholesky_until_failure(a: Array) -> tuple[Array, Array]:
 def cholesky_ex(a: Array, *, upper: bool, check_errors: bool) -> tuple[Array, Any]:
     if not a.size:
         return a, 0
-    a = _adjoint(a) if upper else a
+    a = conj_transpose(a) if upper else a
     factor = lax.linalg.cholesky(a, symmetrize_input=False)
     # XLA reports failure as NaN, and does not say where.
     factor, info = lax.cond(
@@ -83,7 +91,7 @@ def cholesky_ex(a: Array, *, upper: bool, check_errors: bool) -> tuple[Array, An
         lambda: (factor, jnp.zeros(a.shape[:-2], jnp.int32)),
         lambda: _cholesky_until_failure(a),
     )
-    return _adjoint(jnp.tril(factor)) if upper else jnp.tril(factor), info
+    return conj_transpose(jnp.tril(factor)) if upper else jnp.tril(factor), info
 
 
 if hasattr(aten, "cholesky"):  # Removed in torch 2.14.
@@ -95,13 +103,13 @@ if hasattr(aten, "cholesky"):  # Removed in torch 2.14.
 
 @lowers(aten.cholesky_solve, aten._cholesky_solve_helper)
 def cholesky_solve(b: Array, factor: Array, upper: bool) -> Array:
-    solve = functools.partial(_triangular, _adjoint(factor) if upper else factor, lower=True)
+    solve = functools.partial(_triangular, conj_transpose(factor) if upper else factor, lower=True)
     return solve(solve(b), transpose_a=True, conjugate_a=True)
 
 
 @infers(aten.cholesky_solve)
 def _(b: torch.Tensor, factor: torch.Tensor, upper: bool) -> Any:
-    # Eager's `out=` form gives a contiguous result.
+    # Eager's `out=` overload gives a contiguous result.
     return aten.cholesky_solve(b, factor, upper).contiguous()
 
 
@@ -161,7 +169,7 @@ def lu_solve(
     factors: Array, pivots: Array, b: Array, *, left: bool = True, adjoint: bool = False
 ) -> Array:
     if not left:
-        return _adjoint(lu_solve(factors, pivots, _adjoint(b), adjoint=not adjoint))
+        return conj_transpose(lu_solve(factors, pivots, conj_transpose(b), adjoint=not adjoint))
     b = jnp.broadcast_to(b, jnp.broadcast_shapes(factors.shape[:-2], b.shape[:-2]) + b.shape[-2:])
     if not b.size:
         return b
@@ -181,8 +189,7 @@ def lu_solve(
 @lowers(aten._linalg_solve_ex)
 def solve(a: Array, b: Array, *, left: bool, check_errors: bool) -> tuple[Array, ...]:
     factors, pivots, info = lu_factor(a)
-    is_vector = b.ndim == 1 or b.shape == a.shape[:-1]
-    x = lu_solve(factors, pivots, b[..., None] if is_vector else b, left=left)
+    x = lu_solve(factors, pivots, b[..., None] if is_vector(a, b) else b, left=left)
     return x, factors, pivots, info
 
 

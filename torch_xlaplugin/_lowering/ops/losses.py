@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import torch
 from jax import Array, lax
@@ -10,6 +9,7 @@ from jax import Array, lax
 from torch_xlaplugin._lowering.frontend.registry import Scalar, aten, infers, lowers
 from torch_xlaplugin._lowering.ir import bounds
 from torch_xlaplugin._lowering.ir.checks import BAD_INDEX, checked_index, require, require_between
+from torch_xlaplugin._lowering.ops._common import input_gradient
 
 _NONE, _MEAN, _SUM = range(3)
 
@@ -61,15 +61,9 @@ def binary_cross_entropy(x: Array, target: Array, weight: Array | None, reductio
     require((x >= 0) & (x <= 1), RuntimeError, "needs all elements of input between 0 and 1")
     require((target >= 0) & (target <= 1), RuntimeError, "needs all targets between 0 and 1")
     target = target.reshape(x.shape)
-    losses = (target - 1) * jnp.maximum(jnp.log1p(-x), -100) - target * jnp.maximum(
-        jnp.log(x), -100
-    )
+    log_x, log_rest = jnp.maximum(jnp.log(x), -100), jnp.maximum(jnp.log1p(-x), -100)
+    losses = (target - 1) * log_rest - target * log_x
     return _reduced(losses if weight is None else losses * weight, reduction)
-
-
-def _gradient(loss: Any, x: Array, grad: Array) -> Array:
-    value, pull_back = jax.vjp(loss, x)
-    return pull_back(grad.reshape(value.shape))[0]
 
 
 @lowers(aten.multi_margin_loss, promote="widen")
@@ -87,7 +81,9 @@ def multi_margin_loss(
 def multi_margin_loss_backward(
     grad: Array, x: Array, target: Array, p: float, margin: Scalar, weight: Any, reduction: int
 ) -> Array:
-    return _gradient(lambda x: multi_margin_loss(x, target, p, margin, weight, reduction), x, grad)
+    return input_gradient(
+        lambda x: multi_margin_loss(x, target, p, margin, weight, reduction), x, grad
+    )
 
 
 @lowers(aten.multilabel_margin_loss_forward, promote="widen")
@@ -108,7 +104,7 @@ def multilabel_margin_loss(x: Array, target: Array, reduction: int) -> tuple[Arr
 def multilabel_margin_loss_backward(
     grad: Array, x: Array, target: Array, reduction: int, is_target: Array
 ) -> Array:
-    return _gradient(lambda x: multilabel_margin_loss(x, target, reduction)[0], x, grad)
+    return input_gradient(lambda x: multilabel_margin_loss(x, target, reduction)[0], x, grad)
 
 
 @infers(aten.multi_margin_loss_backward, aten.multilabel_margin_loss_backward)

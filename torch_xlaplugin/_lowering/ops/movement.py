@@ -1,4 +1,4 @@
-"""Operators that copy elements to places known from the shapes alone."""
+"""Operators that copy elements to positions known from the shapes alone."""
 
 import jax.numpy as jnp
 import torch

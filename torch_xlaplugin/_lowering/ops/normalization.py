@@ -15,9 +15,10 @@ from torch_xlaplugin._lowering.frontend.registry import (
     infers,
     lowers,
 )
-from torch_xlaplugin._lowering.ops._common import along, moments, summed
+from torch_xlaplugin._lowering.ops._common import Maybe, along, moments, only_wanted, summed
 
-Maybe = Array | None
+RUNNING = "running_mean", "running_var"
+_BATCH_NORMS = aten.native_batch_norm, aten._native_batch_norm_legit.default
 
 
 def _affine(x: Array, weight: Maybe, bias: Maybe) -> Array:
@@ -30,8 +31,8 @@ def _input_gradient(grad: Array, normal: Array, scale: Array, axes: tuple[int, .
     return (grad - grad.mean(axes, keepdims=True) - normal * slope) * scale
 
 
-def _only(wanted: list[bool], *gradients: Array) -> list[Maybe]:
-    return [gradient if keep else None for gradient, keep in zip(gradients, wanted, strict=True)]
+def running_average(running: Maybe, new: Array, momentum: Any) -> Maybe:
+    return None if running is None else momentum * new.ravel() + (1 - momentum) * running
 
 
 def _per_channel(x: Array, *vectors: Maybe) -> list[Any]:
@@ -58,17 +59,12 @@ def layer_norm_backward(
 ) -> list[Maybe]:
     dims, first = tuple(range(x.ndim)), x.ndim - len(shape)
     normal = (x - mean) * scale
-    of_input = _input_gradient(_affine(grad, weight, None), normal, scale, dims[first:])
+    d_input = _input_gradient(_affine(grad, weight, None), normal, scale, dims[first:])
     sums = (summed(each, axes=dims[:first]) for each in (grad * normal, grad))
-    return _only(wanted, of_input, *sums)
+    return only_wanted(wanted, d_input, *sums)
 
 
-@lowers(
-    aten.native_batch_norm,
-    aten._native_batch_norm_legit.default,
-    promote="widen",
-    writes=("running_mean", "running_var"),
-)
+@lowers(*_BATCH_NORMS, promote="widen", writes=RUNNING)
 def batch_norm(
     x: Array,
     weight: Maybe,
@@ -88,15 +84,12 @@ def batch_norm(
     mean, variance = moments(x, (0, *range(2, x.ndim)))
     scale = lax.rsqrt(variance + eps)
     count = x.size // x.shape[1]
-
-    def blend(running: Maybe, new: Array) -> Maybe:
-        return None if running is None else momentum * new.ravel() + (1 - momentum) * running
-
-    # One product and one sum an element, as in ATen. It also spares XLA from storing x - mean.
+    # One multiply-add per element, as in ATen. It also spares XLA from storing x - mean.
     slope = _affine(scale, weight, None)
     y = x * slope + _affine(-mean, slope, bias)
     unbiased = variance * (count / (count - 1) if count > 1 else math.nan)
-    return y, mean, scale, blend(running_mean, mean), blend(running_var, unbiased)
+    running_mean = running_average(running_mean, mean, momentum)
+    return y, mean, scale, running_mean, running_average(running_var, unbiased, momentum)
 
 
 @lowers(aten.native_batch_norm_backward, promote="widen")
@@ -115,28 +108,28 @@ def batch_norm_backward(
     if not training:
         mean, scale = running_mean, lax.rsqrt(running_var + eps)
     axes = 0, *range(2, x.ndim)
-    of_weight, of_bias = (grad * (x - along(mean, 1, x.ndim))).sum(axes) * scale, grad.sum(axes)
-    weight, mean, scale, dot, total = _per_channel(x, weight, mean, scale, of_weight, of_bias)
+    d_weight, d_bias = (grad * (x - along(mean, 1, x.ndim))).sum(axes) * scale, grad.sum(axes)
+    weight, mean, scale, dot, total = _per_channel(x, weight, mean, scale, d_weight, d_bias)
     if training:
         count = x.size // x.shape[1]
         grad = grad - total / count - (x - mean) * (scale * dot / count)
-    return _only(wanted, grad * _affine(scale, weight, None), of_weight, of_bias)
+    return only_wanted(wanted, grad * _affine(scale, weight, None), d_weight, d_bias)
 
 
-def _statistics_dtype(x: torch.Tensor, *parameters: torch.Tensor | None) -> torch.dtype:
-    """A half-precision input may come with float32 parameters, and then has such statistics."""
+def statistics_dtype(x: torch.Tensor, *parameters: torch.Tensor | None) -> torch.dtype:
+    """A half-precision input may come with float32 parameters, and then has float32 statistics."""
     dtypes = {parameter.dtype for parameter in parameters if parameter is not None} or {x.dtype}
     torch._check(dtypes == {x.dtype} or (dtypes == {torch.float32} and x.dtype.itemsize == 2))
     torch._check(x.is_floating_point())
     return dtypes.pop()
 
 
-@infers(aten.native_batch_norm, aten._native_batch_norm_legit.default)
+@infers(*_BATCH_NORMS)
 def _(x: torch.Tensor, *rest: Any) -> Any:
     *parameters, training, _, _ = rest
     torch._check(all(p is None or p.numel() == x.shape[1] for p in parameters))
     torch._check(training or None not in parameters[2:])
-    dtype = _statistics_dtype(x, *parameters)
+    dtype = statistics_dtype(x, *parameters)
     statistics = x.new_empty(x.shape[1] if training else 0, dtype=dtype)
     return torch.empty_like(x), statistics, statistics
 
@@ -163,7 +156,7 @@ def _(x: torch.Tensor, shape: list[int], weight: Any, bias: Any, eps: float) -> 
     outer = x.ndim - len(shape)
     torch._check(bool(shape) and list(x.shape[outer:]) == shape)
     torch._check(all(p is None or list(p.shape) == shape for p in (weight, bias)))
-    dtype = _statistics_dtype(x, weight, bias)
+    dtype = statistics_dtype(x, weight, bias)
     statistics = x.new_empty([*x.shape[:outer], *[1] * len(shape)], dtype=dtype)
     return x.new_empty(x.shape), statistics, statistics
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, lax
 
 from torch_xlaplugin._lowering.frontend.registry import aten, lowers
-from torch_xlaplugin._lowering.ops._linear_maps import adjoint
+from torch_xlaplugin._lowering.ops._common import Out, input_gradient
 
 Ints = list[int]
 
@@ -24,7 +24,7 @@ def _register_padding(name: str, mode: str) -> None:
 
     @lowers(*(getattr(aten, f"{name}_pad{rank}d_backward") for rank in (1, 2, 3)), promote="widen")
     def pad_backward(grad: Array, x: Array, padding: Ints) -> Array:
-        return adjoint(lambda x: pad(x, padding), x.shape, grad)
+        return input_gradient(lambda x: pad(x, padding), jnp.zeros(x.shape, grad.dtype), grad)
 
 
 _register_padding("reflection", "reflect")
@@ -46,7 +46,8 @@ def im2col(x: Array, kernel: Ints, gap: Ints, padding: Ints, stride: Ints) -> Ar
 
 @lowers(aten.col2im, promote="widen")
 def col2im(
-    x: Array, size: Any, kernel: Ints, gap: Ints, pad: Ints, stride: Ints, *, out: ShapeDtypeStruct
+    x: Array, size: Any, kernel: Ints, gap: Ints, pad: Ints, stride: Ints, *, out: Out
 ) -> Array:
     columns = x.astype(jnp.float32) if x.dtype == jnp.bool else x
-    return adjoint(lambda image: im2col(image, kernel, gap, pad, stride), out.shape, columns)
+    zeros = jnp.zeros(out.shape, columns.dtype)
+    return input_gradient(lambda image: im2col(image, kernel, gap, pad, stride), zeros, columns)

@@ -6,13 +6,18 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from torch_xlaplugin._lowering.frontend.registry import aten, lowers
-from torch_xlaplugin._lowering.ops._common import expand, is_inexact, lowest, numpy_for
+from torch_xlaplugin._lowering.ops._common import (
+    expand,
+    input_gradient,
+    is_inexact,
+    lowest,
+    numpy_for,
+)
 from torch_xlaplugin._lowering.selection import replaceable
 
 Ints = list[int]
@@ -43,25 +48,18 @@ class Windows:
 
     def taps(self) -> Iterator[Ints]:
         """Offsets into a window, in the order in which eager visits them."""
-        return map(
-            list,
-            itertools.product(
-                *(range(0, n * gap, gap) for n, gap in zip(self.size, self.gap, strict=True))
-            ),
-        )
+        offsets = (range(0, n * gap, gap) for n, gap in zip(self.size, self.gap, strict=True))
+        return map(list, itertools.product(*offsets))
 
     def at(self, padded: Array, tap: Ints) -> Array:
         lead = padded.shape[: -self.rank]
         stop = [t + (n - 1) * s + 1 for t, n, s in zip(tap, self.count, self.stride, strict=True)]
         return lax.slice(
-            padded,
-            [0] * len(lead) + tap,
-            [*lead, *stop],
-            [1] * len(lead) + self.stride,
+            padded, [0] * len(lead) + tap, [*lead, *stop], [1] * len(lead) + self.stride
         )
 
     def offset(self, place: Any) -> Any:
-        """Of a place in the flattened plane."""
+        """The index in the flattened plane of the element with these coordinates."""
         flat = 0
         for coordinate, extent in zip(place, self.extent, strict=True):
             flat = flat * extent + coordinate
@@ -70,28 +68,17 @@ class Windows:
     def corners(self) -> tuple[np.ndarray, np.ndarray]:
         """For each window, the offsets of its first tap and of its first one inside the input."""
         spans = zip(self.count, self.stride, self.low, strict=True)
-        starts = self.np.ix_(
-            *(self.np.arange(count) * stride - low for count, stride, low in spans)
-        )
+        starts = self.np.ix_(*(self.np.arange(n) * stride - low for n, stride, low in spans))
         inside = [self.np.where(s < 0, s % gap, s) for s, gap in zip(starts, self.gap, strict=True)]
         return self.offset(starts), self.offset(inside)
 
     def reduce(self, operands: Any, initial: Any, combine: Any) -> Any:
-        ones = [1] * self.lead
-        return lax.reduce_window(
-            operands,
-            initial,
-            combine,
-            ones + self.size,
-            ones + self.stride,
-            "VALID",
-            None,
-            ones + self.gap,
-        )
+        size, stride, gap = ([1] * self.lead + x for x in (self.size, self.stride, self.gap))
+        return lax.reduce_window(operands, initial, combine, size, stride, "VALID", None, gap)
 
 
-def _later_wins(best: tuple[Array, Array], new: tuple[Array, Array]) -> tuple[Array, Array]:
-    """Of two (value, position) pairs, the first maximum or the last NaN. Padding never wins."""
+def _max_with_index(best: tuple[Array, Array], new: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Picks the (value, index) pair with the first maximum or the last NaN, and never padding."""
     (a, i), (b, j) = best, new
     better = jnp.where(b != b, (a == a) | (j > i), (b > a) | ((b == a) & (j < i)))
     wins = (j >= 0) & (better | (i < 0))
@@ -108,7 +95,9 @@ def _register_max_pool(rank: int, forward: Any, backward: Any) -> None:
         if math.prod(windows.size) > _MAX_UNROLLED_TAPS:
             plane = lax.iota(jnp.int32, math.prod(windows.extent)).reshape(windows.extent)
             places = jnp.broadcast_to(windows.pad(plane, -1), padded.shape)
-            return windows.reduce((padded, places), (lowest(x.dtype), np.int32(-1)), _later_wins)
+            return windows.reduce(
+                (padded, places), (lowest(x.dtype), np.int32(-1)), _max_with_index
+            )
         taps = [(windows.at(padded, tap), windows.offset(tap)) for tap in windows.taps()]
         best = functools.reduce(lax.max, (value for value, _ in taps))
         offset = jnp.zeros(best.shape, jnp.int32)
@@ -149,7 +138,7 @@ def max_pool_gradient(
 
 
 def _spread_over_tiles(windows: Windows, grad: Array, where: Array) -> Array:
-    """Windows that do not overlap need no scatter: each element asks its one window."""
+    """Windows that do not overlap need no scatter: each element lies in at most one."""
 
     def tiled(pooled: Array) -> Array:
         for axis, size in enumerate(windows.size, windows.lead):
@@ -202,7 +191,7 @@ def _register_avg_pool(rank: int, forward: Any, backward: Any) -> None:
         divisor: int | None,
     ) -> Array:
         windows = Windows(rank, x.shape, grad.shape, size, stride, padding, [1])
-        return jax.vjp(lambda x: _average(windows, x, count_padding, divisor), x)[1](grad)[0]
+        return input_gradient(lambda x: _average(windows, x, count_padding, divisor), x, grad)
 
 
 def _adaptive_weights(extent: int, count: int, dtype: Any) -> np.ndarray:
@@ -219,7 +208,7 @@ def _adaptive_average(x: Array, counts: Any) -> Array:
         if extent % count == 0:
             x = x.reshape(*x.shape[:axis], count, -1, *x.shape[axis + 1 :]).mean(axis + 1)
             continue
-        # A product with zero weights would spread NaN and infinity to other windows.
+        # A matmul with zero weights would spread NaN and infinity to other windows.
         weights = _adaptive_weights(extent, count, x.dtype)
         terms = jnp.moveaxis(x, axis, -1)[..., None] * weights
         x = jnp.moveaxis(jnp.where(weights > 0, terms, 0).sum(-2), -1, axis)
@@ -233,7 +222,7 @@ def _register_adaptive_avg_pool(rank: int, forward: Any, backward: Any) -> None:
 
     @lowers(backward, promote="widen")
     def adaptive_avg_pool_backward(grad: Array, x: Array) -> Array:
-        return jax.vjp(lambda x: _adaptive_average(x, grad.shape[-rank:]), x)[1](grad)[0]
+        return input_gradient(lambda x: _adaptive_average(x, grad.shape[-rank:]), x, grad)
 
 
 for _rank in (2, 3):

@@ -1,4 +1,4 @@
-"""Products with weights of 4 or 8 bits."""
+"""Matmuls with operands of 4 or 8 bits."""
 
 from typing import Any
 
@@ -22,40 +22,40 @@ def _times_transposed(x: Array, weight: Array, precision: Precision) -> Array:
 
 
 @lowers(aten._weight_int8pack_mm)
-def int8_product(x: Array, weight: Array, scales: Array, *, precision: Precision) -> Array:
-    product = _times_transposed(x, cast(weight, x.dtype), precision)
-    return cast(product * cast(scales, product.dtype), x.dtype)
+def int8_weight_matmul(x: Array, weight: Array, scales: Array, *, precision: Precision) -> Array:
+    y = _times_transposed(x, cast(weight, x.dtype), precision)
+    return cast(y * cast(scales, y.dtype), x.dtype)
 
 
 @lowers(aten._int_mm.default)
-def integer_product(a: Array, b: Array) -> Array:
+def integer_matmul(a: Array, b: Array) -> Array:
     if a.dtype != b.dtype:
         a, b = a.astype(jnp.int32), b.astype(jnp.int32)
     return lax.dot(a, b, preferred_element_type=jnp.int32)
 
 
 @lowers(aten._scaled_mm.default, probe=False)
-def scaled_product(
+def scaled_matmul(
     a: Array,
     b: Array,
-    of_a: Array,
-    of_b: Array,
+    scale_a: Array,
+    scale_b: Array,
     bias: Array | None,
-    of_result: Array | None,
+    scale_result: Array | None,
     dtype: Any,
     is_fast: bool,
     *,
     precision: Precision,
 ) -> Array:
-    by_rows = of_a.shape == (len(a), 1) and of_b.shape == (1, b.shape[1])
-    if not (by_rows or of_a.size == of_b.size == 1) or a.shape[1] != len(b):
-        raise NotLowerable  # There is a scale for each block.
+    by_rows = scale_a.shape == (len(a), 1) and scale_b.shape == (1, b.shape[1])
+    if not (by_rows or scale_a.size == scale_b.size == 1) or a.shape[1] != len(b):
+        raise NotLowerable  # Blockwise scales have no lowering.
     # bfloat16 holds every float8 number.
     a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
     y = wide_matmul(a, b, precision=precision, flipped=(False, True))
-    y = y * of_a.reshape(-1, 1) * of_b.reshape(1, -1)
+    y = y * scale_a.reshape(-1, 1) * scale_b.reshape(1, -1)
     y = y if bias is None else y + cast(bias, y.dtype).ravel()
-    return y if of_result is None else y / of_result.reshape(())
+    return y if scale_result is None else y / scale_result.reshape(())
 
 
 def _shifts() -> Array:
@@ -73,7 +73,7 @@ def pack_int4(pairs: Array, inner: int) -> Array:
 
 
 @lowers(aten._weight_int4pack_mm, probe=False)
-def int4_product(
+def int4_weight_matmul(
     x: Array, words: Array, group: int, affine: Array, *, precision: Precision
 ) -> Array:
     """`affine` has a scale and a zero for each group of a column's numbers."""
@@ -91,7 +91,7 @@ def _(x: torch.Tensor, words: torch.Tensor, *rest: Any) -> torch.Tensor:
     return x.new_empty(len(x), 8 * len(words))
 
 
-# These two have no CPU kernel to word their errors.
+# The two int4 operators have no CPU kernel to check their arguments, so these rewrites do.
 def _cannot_pack(pairs: Any, inner: int) -> bool:
     if pairs.dtype != torch.uint8 or len(pairs.shape) != 2 or inner not in (2, 4, 8):
         return True

@@ -11,14 +11,13 @@ from torch_xlaplugin._lowering.ir.specs import NotLowerable, cast
 
 
 def _owners(offsets: Array, count: int) -> Array:
-    """For each of so many elements, its row."""
+    """The row that each of `count` elements belongs to."""
     return jnp.zeros(count, offsets.dtype).at[offsets[1:]].add(1, mode="drop").cumsum()
 
 
 def _where(is_own: Array, x: Array, other: Any) -> Array:
-    return jnp.where(
-        is_own.reshape(is_own.shape + (1,) * (x.ndim - is_own.ndim)), x, cast(other, x.dtype)
-    )
+    mask = jnp.expand_dims(is_own, range(is_own.ndim, x.ndim))
+    return jnp.where(mask, x, cast(other, x.dtype))
 
 
 @lowers(aten._jagged_to_padded_dense_forward, probe=False)
@@ -50,7 +49,7 @@ def jagged(dense: Array, offsets: list[Array], total: int | None) -> Any:
 @infers(aten._padded_dense_to_jagged_forward)
 def _(dense: torch.Tensor, offsets: list[torch.Tensor], total: int | None) -> Any:
     if total is None:
-        raise NotImplementedError  # The offsets decide.
+        raise NotImplementedError  # The shape depends on the values of the offsets.
     return dense.new_empty(total, *dense.shape[len(offsets) + 1 :])
 
 

@@ -6,15 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, lax
 
 from torch_xlaplugin._lowering.frontend.registry import Scalar, aten, lowers
 from torch_xlaplugin._lowering.ir import bounds
 from torch_xlaplugin._lowering.ir.checks import require
 from torch_xlaplugin._lowering.ir.specs import cast, widened
-from torch_xlaplugin._lowering.ops._common import is_inexact
-
-Out = ShapeDtypeStruct
+from torch_xlaplugin._lowering.ops._common import Out, is_inexact
 
 
 @lowers(aten.uniform)
@@ -69,8 +67,8 @@ def bernoulli(x: Array, p: Array | None = None, *, rng: Array) -> Array:
 def survivors(seed: Array, p: Any, shape: tuple[int, ...]) -> Array:
     """A dropout mask, each element of which is false with probability `p`.
 
-    Element i takes the high bits of SplitMix64's output i, the generator of csrc/device too. That
-    needs two products an element, where Philox has twenty.
+    Element i takes the high bits of SplitMix64's output i. That generator, which csrc/device uses
+    too, mixes with two multiplications per element, where Philox needs twenty.
     """
     size = math.prod(shape)
     is_small = isinstance(size, int) and size <= 2**32
@@ -109,16 +107,12 @@ def randint(low: Scalar, high: Scalar, size: list[int], *, out: Out, rng: Array)
     return _integers(rng, low, high, out)
 
 
-@lowers(aten.randint_like.low_dtype, aten.randint_like.low_generator_dtype)
-def randint_like(like: Array, low: Scalar, high: Scalar, *, out: Out, rng: Array) -> Array:
-    return _integers(rng, low, high, out)
-
-
 @lowers(aten.randint.default, aten.randint.generator)
 def randint_below(high: Scalar, size: list[int], *, out: Out, rng: Array) -> Array:
     return _integers(rng, 0, high, out)
 
 
+@lowers(aten.randint_like.low_dtype, aten.randint_like.low_generator_dtype)
 @lowers(getattr(aten.random, "from"))
 def random_between(like: Array, low: Scalar, high: Scalar | None, *, out: Out, rng: Array) -> Array:
     return _integers(rng, low, high, out)

@@ -1,4 +1,4 @@
-"""The pointwise halves of LSTM and GRU cells. torch does the products and calls these."""
+"""The pointwise parts of LSTM and GRU cells. torch does the matmuls and calls these."""
 
 from typing import Any
 
@@ -7,9 +7,7 @@ import torch
 from jax import Array, lax
 
 from torch_xlaplugin._lowering.frontend.registry import aten, infers, lowers
-from torch_xlaplugin._lowering.ops._common import summed
-
-Maybe = Array | None
+from torch_xlaplugin._lowering.ops._common import Maybe, summed
 
 
 def _biased(gates: Array, bias: Maybe) -> Array:
@@ -17,8 +15,8 @@ def _biased(gates: Array, bias: Maybe) -> Array:
 
 
 @lowers(aten._thnn_fused_lstm_cell, promote="widen")
-def lstm_cell(of_input: Array, of_hidden: Array, cell: Array, bias_i: Maybe, bias_h: Maybe) -> Any:
-    i, f, g, o = jnp.split(_biased(of_input, bias_i) + _biased(of_hidden, bias_h), 4, 1)
+def lstm_cell(x_gates: Array, h_gates: Array, cell: Array, bias_i: Maybe, bias_h: Maybe) -> Any:
+    i, f, g, o = jnp.split(_biased(x_gates, bias_i) + _biased(h_gates, bias_h), 4, 1)
     i, f, g, o = lax.logistic(i), lax.logistic(f), lax.tanh(g), lax.logistic(o)
     cell = f * cell + i * g
     return o * lax.tanh(cell), cell, jnp.concatenate([i, f, g, o], 1)
@@ -42,9 +40,9 @@ def lstm_cell_backward(
 
 
 @lowers(aten._thnn_fused_gru_cell, promote="widen")
-def gru_cell(of_input: Array, of_hidden: Array, hidden: Array, bias_i: Maybe, bias_h: Maybe) -> Any:
-    input_r, input_z, input_n = jnp.split(_biased(of_input, bias_i), 3, 1)
-    hidden_r, hidden_z, hidden_n = jnp.split(_biased(of_hidden, bias_h), 3, 1)
+def gru_cell(x_gates: Array, h_gates: Array, hidden: Array, bias_i: Maybe, bias_h: Maybe) -> Any:
+    input_r, input_z, input_n = jnp.split(_biased(x_gates, bias_i), 3, 1)
+    hidden_r, hidden_z, hidden_n = jnp.split(_biased(h_gates, bias_h), 3, 1)
     r, z = lax.logistic(input_r + hidden_r), lax.logistic(input_z + hidden_z)
     n = lax.tanh(input_n + r * hidden_n)
     return n + z * (hidden - n), jnp.concatenate([r, z, n, hidden, hidden_n], 1)
@@ -60,17 +58,17 @@ def gru_cell_backward(grad: Array, saved: Array, has_bias: bool) -> Any:
 
 
 @infers(aten._thnn_fused_lstm_cell)
-def _(of_input: torch.Tensor, of_hidden: torch.Tensor, cell: torch.Tensor, *biases: Any) -> Any:
+def _(x_gates: torch.Tensor, h_gates: torch.Tensor, cell: torch.Tensor, *biases: Any) -> Any:
     batch, size = cell.shape
-    torch._check(of_input.shape == of_hidden.shape == (batch, 4 * size))
-    return (*(of_input.new_empty(batch, size * parts) for parts in (1, 1, 4)),)
+    torch._check(x_gates.shape == h_gates.shape == (batch, 4 * size))
+    return (*(x_gates.new_empty(batch, size * parts) for parts in (1, 1, 4)),)
 
 
 @infers(aten._thnn_fused_gru_cell)
-def _(of_input: torch.Tensor, of_hidden: torch.Tensor, hidden: torch.Tensor, *biases: Any) -> Any:
+def _(x_gates: torch.Tensor, h_gates: torch.Tensor, hidden: torch.Tensor, *biases: Any) -> Any:
     batch, size = hidden.shape
-    torch._check(of_input.shape == of_hidden.shape == (batch, 3 * size))
-    return of_input.new_empty(batch, size), of_input.new_empty(batch, 5 * size)
+    torch._check(x_gates.shape == h_gates.shape == (batch, 3 * size))
+    return x_gates.new_empty(batch, size), x_gates.new_empty(batch, 5 * size)
 
 
 @infers(aten._thnn_fused_gru_cell_backward)

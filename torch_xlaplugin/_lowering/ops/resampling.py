@@ -47,7 +47,7 @@ class Axis:
         return self.step * self.outputs if self.corners else self.step * (self.outputs + 0.5) - 0.5
 
 
-# The places that each output reads and their weights, both of shape (count, taps).
+# The indices that each output reads and their weights, both of shape (count, taps).
 Taps = tuple[np.ndarray, np.ndarray]
 
 
@@ -79,11 +79,11 @@ def _cubic(axis: Axis) -> Taps:
 def _antialiased(radius: int, kernel: Callable[[np.ndarray], np.ndarray], axis: Axis) -> Taps:
     if axis.count == axis.extent:
         return axis.outputs, np.ones_like(axis.outputs)
-    stretch, centre = max(axis.step, 1), axis.step * (axis.outputs + 0.5)
-    start = np.maximum(np.trunc(centre - radius * stretch + 0.5), 0)
-    stop = np.minimum(np.trunc(centre + radius * stretch + 0.5), axis.extent)
+    widening, centre = max(axis.step, 1), axis.step * (axis.outputs + 0.5)
+    start = np.maximum(np.trunc(centre - radius * widening + 0.5), 0)
+    stop = np.minimum(np.trunc(centre + radius * widening + 0.5), axis.extent)
     places = start + np.arange(max((stop - start).max(), 1))
-    weights = np.where(places < stop, kernel((places - centre + 0.5) / stretch), 0)
+    weights = np.where(places < stop, kernel((places - centre + 0.5) / widening), 0)
     total = weights.sum(1, keepdims=True)
     return np.where(places < stop, places, np.nan), weights / np.where(total == 0, 1, total)
 
@@ -148,10 +148,9 @@ def _register_nearest(name: str, exact: bool) -> None:
     @lowers(*(getattr(aten, f"{name}{rank}d").default for rank in (1, 2, 3)))
     def forward(x: Array, size: Ints, a: Factor, b: Factor = None, c: Factor = None) -> Array:
         axes = _axes(x, x.shape, size, False, a, b, c)
-        # The CPU's kernel for one dimension and for large outputs does not.
-        return _resize(
-            x, taps, snapped(axes) if len(size) > 1 and sum(size) <= 128 else axes, False
-        )
+        # The CPU's kernel for one dimension and for large outputs always uses the factor.
+        axes = snapped(axes) if len(size) > 1 and sum(size) <= 128 else axes
+        return _resize(x, taps, axes, False)
 
     @lowers(*(getattr(aten, f"{name}{rank}d_backward") for rank in (1, 2, 3)), promote="widen")
     def backward(

@@ -3,28 +3,16 @@
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from torch_xlaplugin._lowering.frontend.registry import Scalar, aten, lowers
 from torch_xlaplugin._lowering.ir.checks import require
 from torch_xlaplugin._lowering.ir.specs import NotLowerable
-from torch_xlaplugin._lowering.ops.indexing import put, take
-
-# How `put` combines, and what an empty segment gives.
-_REDUCTIONS = {
-    "sum": ("add", 0),
-    "mean": ("add", 0),
-    "prod": ("multiply", 1),
-    "max": ("max", -np.inf),
-    "amax": ("max", -np.inf),
-    "min": ("min", np.inf),
-    "amin": ("min", np.inf),
-}
+from torch_xlaplugin._lowering.ops.indexing import REDUCTIONS, neutral, put, take
 
 
 class _Segments:
-    """One segment more than asked for collects the elements that are in none."""
+    """Maps elements to segments. An extra last segment collects the elements that are in none."""
 
     def __init__(self, x: Array, lengths: Any, offsets: Any, axis: int) -> None:
         bounds = lengths if offsets is None else offsets
@@ -63,16 +51,15 @@ def segment_reduce(
     unsafe: bool,
     initial: Scalar | None,
 ) -> Array:
-    if indices is not None or reduce not in _REDUCTIONS:
+    if indices is not None or reduce not in REDUCTIONS:
         raise NotLowerable
     segments = _Segments(x, lengths, offsets, axis)
     if offsets is None and lengths is not None and not unsafe:
         holds = (lengths >= 0).all() & (lengths.sum(-1) == x.shape[axis]).all()
-        require(
-            holds, RuntimeError, f"got lengths that are negative or do not sum to {x.shape[axis]}"
-        )
-    how, neutral = _REDUCTIONS[reduce]
-    result = segments.reduce(x, how, neutral if initial is None else initial)
+        message = f"got lengths that are negative or do not sum to {x.shape[axis]}"
+        require(holds, RuntimeError, message)
+    how = REDUCTIONS[reduce]
+    result = segments.reduce(x, how, neutral(how, x.dtype) if initial is None else initial)
     if reduce != "mean":
         return result
     return result / (segments.lengths if initial is None else jnp.maximum(segments.lengths, 1))
@@ -91,11 +78,10 @@ def segment_reduce_backward(
     initial: Scalar | None,
 ) -> Array:
     segments = _Segments(x, lengths, offsets, axis)
-    how = _REDUCTIONS[reduce][0]
+    how = REDUCTIONS[reduce]
     if how == "add":
-        return segments.spread(
-            grad / jnp.maximum(segments.lengths, 1) if reduce == "mean" else grad
-        )
+        grad = grad / jnp.maximum(segments.lengths, 1) if reduce == "mean" else grad
+        return segments.spread(grad)
     if how == "multiply":
         # The product of the others, which division cannot give for a zero or a NaN.
         odd = (x == 0) | jnp.isnan(x)

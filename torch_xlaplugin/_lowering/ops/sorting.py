@@ -5,12 +5,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from torch_xlaplugin._lowering.frontend.registry import Scalar, aten, lowers
+from torch_xlaplugin._lowering.frontend.registry import Scalar, aten, elementwise, lowers
 from torch_xlaplugin._lowering.ir import bounds
 from torch_xlaplugin._lowering.ir.checks import checked_index
 from torch_xlaplugin._lowering.ops._common import axis_of, counting_dtype, is_inexact
 
 Pair = tuple[Array, Array]
+
+# Up to this many, `isin` compares with every candidate in one fused loop, which beats sorting them.
+_FEW_CANDIDATES = 64
 
 
 def _positions(x: Array, axis: int) -> Array:
@@ -25,19 +28,14 @@ def _pick(pair: Pair, rank: Array) -> list[Array]:
     return [jnp.take_along_axis(part, rank[..., None], -1, mode="clip") for part in pair]
 
 
-@lowers(aten.sort.default)
-def sort(x: Array, dim: int, descending: bool) -> Pair:
+@lowers(aten.sort.default, aten.sort.stable)
+def sort(x: Array, dim: int, descending: bool, stable: bool | None = None) -> Pair:
     x, axis = jnp.atleast_1d(x), axis_of(x, dim)
     # Reversing both before and after keeps equal elements in their order.
     flipped = (axis,) if descending else ()
     pair = lax.rev(x, flipped), lax.rev(_positions(x, axis), flipped)
     values, places = lax.sort(pair, axis, is_stable=True, num_keys=1)
     return lax.rev(values, flipped), lax.rev(places, flipped)
-
-
-@lowers(aten.sort.stable)
-def stable_sort(x: Array, *, stable: bool | None, dim: int, descending: bool) -> Pair:
-    return sort(x, dim, descending)
 
 
 @lowers(aten.topk, promote="widen")
@@ -71,7 +69,7 @@ def _register_median(packet: Any, skips_nan: bool) -> None:
         return _pick(sort(rows, -1, False), rank)
 
     @lowers(packet.default)
-    def of_all(x: Array) -> Any:
+    def over_all(x: Array) -> Any:
         if not x.size:
             return jnp.nan if is_inexact(x) else jnp.iinfo(x.dtype).min * (x.dtype.itemsize >= 4)
         return along_dim(x.ravel(), 0, False)[0]
@@ -86,12 +84,12 @@ def mode(x: Array, dim: int, keepdim: bool) -> list[Array]:
     values, places = sort(_rows(x, dim), -1, False)
     position = _positions(values, values.ndim - 1)
     starts = jnp.where(values != jnp.roll(values, 1, -1), position, 0)
-    # The end of the first longest run: the smallest such value, at its last place.
+    # The end of the first longest run: the smallest such value, at its last index.
     return _pick((values, places), jnp.argmax(position - lax.cummax(starts, values.ndim - 1), -1))
 
 
 def _search(edges: Array, x: Array, right: bool) -> Array:
-    """Eager's own bisection, so that NaN and unsorted edges give what they give there."""
+    """Eager's own bisection, so that NaN and unsorted edges give the same results as in eager."""
     size, shape = edges.shape[-1], x.shape
     x = x.ravel() if edges.ndim == 1 else x
 
@@ -127,3 +125,12 @@ def searchsorted(
 @lowers(aten.bucketize)
 def bucketize(x: Scalar, edges: Array, *, out_int32: bool, right: bool) -> Array:
     return _search(*_comparable(edges, x), right)
+
+
+@elementwise(aten.isin)
+def isin(x: Scalar, candidates: Scalar, *, assume_unique: bool, invert: bool) -> Array:
+    candidates = candidates.ravel()
+    if candidates.size <= _FEW_CANDIDATES:
+        return (x[..., None] == candidates).any(-1) != invert
+    ordered = jnp.sort(candidates)
+    return (ordered.at[jnp.searchsorted(ordered, x)].get(mode="clip") == x) != invert

@@ -18,7 +18,7 @@ def lgamma(x: Array) -> Array:
 
 @elementwise(aten.erfc)
 def erfc(x: Array) -> Array:
-    """XLA's gives 0 where the result is denormal. There the asymptotic series is exact enough."""
+    """XLA's erfc gives 0 where the result is denormal. There an asymptotic series suffices."""
     y, s = lax.erfc(x), 0.5 / (x * x)
     series = 1 - s * (1 - 3 * s * (1 - 5 * s * (1 - 7 * s)))
     return jnp.where(y == 0, lax.exp(-x * x) * series / (x * math.sqrt(math.pi)), y)
@@ -118,11 +118,10 @@ def _with_degree(x: Array, n: Array) -> list[Array]:
 def _register_chebyshev(kind: str, slope: int, offset: int, of_angle: Any, at_ends: Any) -> None:
     def chebyshev(x: Scalar, n: Scalar) -> Array:
         x, n = _with_degree(x, n)
-        # A closed form spares the loop where the values would never overflow and end it.
+        # In [-1, 1] no overflow would end the loop early, so high degrees use a closed form.
         closed, degree = (n > 8) & (jnp.abs(x) <= 1), n.astype(x.dtype)
-        value = _recur(
-            x, jnp.where(closed, 0, n), slope * x + offset, lambda x, k, p, q: 2 * x * p - q
-        )
+        first = slope * x + offset
+        value = _recur(x, jnp.where(closed, 0, n), first, lambda x, k, p, q: 2 * x * p - q)
         at_one, at_minus_one = at_ends(degree)
         ends = jnp.where(x > 0, at_one, jnp.where(n % 2, -at_minus_one, at_minus_one))
         inside = jnp.where(jnp.abs(x) == 1, ends, of_angle(degree, jnp.acos(x)))
@@ -135,16 +134,15 @@ def _register_chebyshev(kind: str, slope: int, offset: int, of_angle: Any, at_en
     elementwise(getattr(aten, f"special_shifted_chebyshev_polynomial_{kind}"))(shifted)
 
 
-_register_chebyshev("t", 1, 0, lambda n, a: jnp.cos(n * a), lambda n: (1, 1))
-_register_chebyshev(
-    "u", 2, 0, lambda n, a: jnp.sin((n + 1) * a) / jnp.sin(a), lambda n: (n + 1, n + 1)
-)
-_register_chebyshev(
-    "v", 2, -1, lambda n, a: jnp.cos((n + 0.5) * a) / jnp.cos(a / 2), lambda n: (1, 2 * n + 1)
-)
-_register_chebyshev(
-    "w", 2, 1, lambda n, a: jnp.sin((n + 0.5) * a) / jnp.sin(a / 2), lambda n: (2 * n + 1, 1)
-)
+# By kind: the slope and offset of degree 1, the closed form in acos(x), and |value| at 1 and -1.
+_CHEBYSHEV = {
+    "t": (1, 0, lambda n, a: jnp.cos(n * a), lambda n: (1, 1)),
+    "u": (2, 0, lambda n, a: jnp.sin((n + 1) * a) / jnp.sin(a), lambda n: (n + 1, n + 1)),
+    "v": (2, -1, lambda n, a: jnp.cos((n + 0.5) * a) / jnp.cos(a / 2), lambda n: (1, 2 * n + 1)),
+    "w": (2, 1, lambda n, a: jnp.sin((n + 0.5) * a) / jnp.sin(a / 2), lambda n: (2 * n + 1, 1)),
+}
+for _kind, _definition in _CHEBYSHEV.items():
+    _register_chebyshev(_kind, *_definition)
 
 
 def _hermite(x: Array, n: Array, scale: int) -> Array:

@@ -10,13 +10,7 @@ from jax import Array, lax
 
 from torch_xlaplugin._lowering.frontend.registry import aten, infers, lowers, rewrites
 from torch_xlaplugin._lowering.ir.checks import require
-
-# Factorisations lose their orthogonality in TF32 or bfloat16 products.
-_product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
-
-
-def _adjoint(a: Array) -> Array:
-    return jnp.conj(a.mT)
+from torch_xlaplugin._lowering.ops.linear_systems import conj_transpose, exact_matmul, is_vector
 
 
 def _finite(a: Array) -> Array:
@@ -83,8 +77,8 @@ def eigh(a: Array, triangle: str, with_vectors: bool) -> tuple[Array, Array]:
 
 
 def _hermitian(vectors: Array, values: Array) -> Array:
-    product = _product(vectors * values[..., None, :], _adjoint(vectors))
-    return (product + _adjoint(product)) / 2
+    a = exact_matmul(vectors * values[..., None, :], conj_transpose(vectors))
+    return (a + conj_transpose(a)) / 2
 
 
 if hasattr(aten, "linalg_polar"):  # Both are new in torch 2.14.
@@ -92,7 +86,7 @@ if hasattr(aten, "linalg_polar"):  # Both are new in torch 2.14.
     @lowers(aten.linalg_polar)
     def polar(a: Array) -> tuple[Array, Array]:
         u, values, vh = svd(a, False, True)
-        return _product(u, vh), _hermitian(_adjoint(vh), values)
+        return exact_matmul(u, vh), _hermitian(conj_transpose(vh), values)
 
     @lowers(aten.linalg_matrix_sqrth)
     def matrix_sqrth(a: Array) -> Array:
@@ -102,7 +96,7 @@ if hasattr(aten, "linalg_polar"):  # Both are new in torch 2.14.
 
 
 def _inverted(values: Array, absolute: Any, relative: Any) -> tuple[Array, Array]:
-    """The reciprocals of the values that stand out from rounding error, and which those are."""
+    """The reciprocals of the values that exceed the tolerance, and a mask of those values."""
     size = jnp.abs(values)
     limit = jnp.maximum(absolute, relative * size.max(-1, initial=0))
     kept = size > limit[..., None].astype(size.dtype)
@@ -119,29 +113,27 @@ def pinv(a: Array, *, atol: Array | None, rtol: Array | None, hermitian: bool) -
     relative = jnp.where(absolute > 0, 0, _rounding_level(a)) if rtol is None else rtol
     if hermitian:
         values, u = eigh(a, "L", True)
-        vh = _adjoint(u)
+        vh = conj_transpose(u)
     else:
         u, values, vh = svd(a, False, True)
     reciprocals = _inverted(values, absolute, relative)[0]
-    return _product(_adjoint(vh) * reciprocals[..., None, :], _adjoint(u))
-
-
-def _is_vector(a: Any, b: Any) -> bool:
-    return b.ndim == 1 or b.shape == a.shape[:-1]
+    return exact_matmul(conj_transpose(vh) * reciprocals[..., None, :], conj_transpose(u))
 
 
 @lowers(aten.linalg_lstsq, probe=False)
 def lstsq(a: Array, b: Array, rcond: float | None, *, driver: str | None) -> tuple[Array, ...]:
     driver, tall = (driver or "gelsy").lower(), a.shape[-2] > a.shape[-1]
-    b = b[..., None] if _is_vector(a, b) else b
+    b = b[..., None] if is_vector(a, b) else b
     u, values, vh = svd(a, False, True)
     level = _rounding_level(a) if rcond is None else rcond
     level = float(jnp.finfo(a.dtype).eps) if level < 0 else level
     reciprocals, kept = _inverted(values, 0, 0 if driver == "gels" else level)
     if driver == "gels":
         require(kept, torch.linalg.LinAlgError, "got a matrix that does not have full rank")
-    x = _product(_adjoint(vh), reciprocals[..., None] * _product(_adjoint(u), b))
-    nothing, residuals = jnp.zeros(0), jnp.square(jnp.abs(_product(a, x) - b)).sum(-2)
+    x = exact_matmul(
+        conj_transpose(vh), reciprocals[..., None] * exact_matmul(conj_transpose(u), b)
+    )
+    nothing, residuals = jnp.zeros(0), jnp.square(jnp.abs(exact_matmul(a, x) - b)).sum(-2)
     if driver == "gels":
         return x, residuals if tall else nothing, nothing, nothing
     return x, nothing, kept.sum(-1), nothing if driver == "gelsy" else values
@@ -152,7 +144,7 @@ def _(a: torch.Tensor, b: torch.Tensor, rcond: Any, *, driver: str | None) -> An
     driver, (rows, columns) = (driver or "gelsy").lower(), a.shape[-2:]
     torch._check(driver in ("gels", "gelsy", "gelsd", "gelss") and a.dtype == b.dtype)
     torch._check(a.dtype in (torch.float32, torch.float64, torch.complex64, torch.complex128))
-    vector = _is_vector(a, b)
+    vector = is_vector(a, b)
     b = b[..., None] if vector else b
     torch._check(a.ndim == b.ndim and b.shape[-2] == rows)
     batch, real = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.dtype.to_real()
@@ -177,7 +169,7 @@ def lstsq_with_residuals(a: torch.Tensor, b: torch.Tensor, rcond: Any, *, driver
     """There are residuals only if every matrix has full rank, which takes one read to know."""
     x, residuals, rank, _ = aten.linalg_lstsq(a, b, rcond, driver="gelsy")
     if (rank == a.shape[-1]).all():
-        error = a @ x[..., None] - b[..., None] if _is_vector(a, b) else a @ x - b
+        error = a @ x[..., None] - b[..., None] if is_vector(a, b) else a @ x - b
         residuals = error.abs().square().sum(-2)
     return x, residuals, rank, torch.linalg.svdvals(a)
 
@@ -192,15 +184,15 @@ def matrix_exp(a: Array) -> Array:
     reach = 1 if norm.dtype == jnp.float64 else 3
     halvings = jnp.where(jnp.isfinite(norm), jnp.maximum(jnp.frexp(norm / reach)[1], 0), 0)
     a = a * jnp.ldexp(jnp.ones_like(norm), -halvings)
-    square = _product(a, a)
-    powers = jnp.eye(a.shape[-1], dtype=a.dtype), a, square, _product(square, a)
-    fourth = _product(square, square)
+    square = exact_matmul(a, a)
+    powers = jnp.eye(a.shape[-1], dtype=a.dtype), a, square, exact_matmul(square, a)
+    fourth = exact_matmul(square, square)
     blocks = [
         sum(power * (1 / math.factorial(first + k)) for k, power in enumerate(powers))
         for first in range(16, -1, -4)
     ]
-    series = functools.reduce(lambda total, block: _product(total, fourth) + block, blocks)
+    series = functools.reduce(lambda total, block: exact_matmul(total, fourth) + block, blocks)
     result = lax.fori_loop(
-        0, halvings.max(), lambda k, x: jnp.where(k < halvings, _product(x, x), x), series
+        0, halvings.max(), lambda k, x: jnp.where(k < halvings, exact_matmul(x, x), x), series
     )
     return jnp.where(jnp.isfinite(norm), result, jnp.nan)

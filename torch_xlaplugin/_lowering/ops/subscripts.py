@@ -45,7 +45,7 @@ def _in_order(mask: Array, source: Array, axis: int = 0) -> Array:
 
 
 def _put_by_mask(x: Array, axis: int, mask: Array, values: Array, accumulate: bool) -> Array:
-    """The result has the shape of `x` however many are set, so this needs no read."""
+    """The result has the shape of `x` however many are set, so the mask stays on the device."""
     before, after = x.shape[:axis], x.shape[axis + mask.ndim :]
     flat = x.reshape(*before, mask.size, *after)
     if not mask.ndim or x.shape[axis:][: mask.ndim] != mask.shape or values.ndim > flat.ndim:
@@ -86,9 +86,8 @@ def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
     x, mask = jnp.broadcast_arrays(x, mask)
     message = f"got {source.size} elements for a mask that selects more"
     require(mask.sum() <= source.size, RuntimeError, message)
-    return jnp.where(mask.ravel(), _in_order(mask.ravel(), source.ravel()), x.ravel()).reshape(
-        x.shape
-    )
+    mask = mask.ravel()
+    return jnp.where(mask, _in_order(mask, source.ravel()), x.ravel()).reshape(x.shape)
 
 
 @lowers(aten.masked_scatter_backward)

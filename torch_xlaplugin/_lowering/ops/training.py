@@ -10,11 +10,11 @@ from jax import Array, lax
 from torch_xlaplugin._lowering import packing
 from torch_xlaplugin._lowering.barrier import barrier
 from torch_xlaplugin._lowering.frontend.registry import Scalar, aten, infers, lowers
+from torch_xlaplugin._lowering.ops._common import Maybe
 from torch_xlaplugin._lowering.ops.arithmetic import lerp
 from torch_xlaplugin._lowering.selection import replaceable
 
 Arrays = list[Array]
-Maybe = Array | None
 
 
 @replaceable
@@ -39,7 +39,7 @@ def update_scale(
 
 
 def _skipped(found_inf: Maybe) -> Maybe:
-    """Behind a barrier, so that one kernel decides it for all."""
+    """Whether to skip the step. The barrier makes one kernel compute it for all parameters."""
     return None if found_inf is None else barrier(found_inf.reshape(()) != 0)[0]
 
 
@@ -61,18 +61,18 @@ def _unscaled(grads: Arrays, scale: Maybe, skipped: Maybe) -> tuple[Arrays, Arra
 def _adam_step(
     tensors: Arrays, own: Arrays, shared: Arrays, decoupled: bool, maximize: bool
 ) -> Arrays:
-    """Traced once for each shape. With AMSGrad the tensors end in the peak of the squares."""
+    """Traced once for each shape. With AMSGrad, the last of `tensors` is `max_exp_avg_sq`."""
     (param, grad, mean, square, *peaks), (rate, correction) = tensors, own
-    shrink, decay, to_mean, of_square, to_square, floor = shared
+    shrink, decay, mean_rate, beta2, square_rate, eps = shared
     grad = -grad if maximize else grad
     if decoupled:
         param = param * shrink
     else:
         grad = jnp.where(decay == 0, grad, grad + decay * param)
-    mean = lerp(mean, grad, to_mean)
-    square = of_square * square + to_square * grad * grad
+    mean = lerp(mean, grad, mean_rate)
+    square = beta2 * square + square_rate * grad * grad
     squares = [square, *(jnp.maximum(peak, square) for peak in peaks)]
-    return [param - rate * mean / (lax.sqrt(squares[-1]) * correction + floor), mean, *squares]
+    return [param - rate * mean / (lax.sqrt(squares[-1]) * correction + eps), mean, *squares]
 
 
 def _register_adam(operator: Any, decoupled: bool) -> None:
@@ -105,13 +105,12 @@ def _register_adam(operator: Any, decoupled: bool) -> None:
 
         @functools.cache
         def rounded(dtype: Any) -> Arrays:
-            """One small kernel makes them. Otherwise each GPU thread might, in float64."""
+            """The barrier keeps each GPU thread from computing these again in float64."""
             return packing.elements(lax.optimization_barrier(numbers.astype(dtype)))
 
         rows = []
-        for i, row in enumerate(
-            zip(params, grads, means, squares, *[peaks] * amsgrad, strict=True)
-        ):
+        tensors = zip(params, grads, means, squares, *[peaks] * amsgrad, strict=True)
+        for i, row in enumerate(tensors):
             each = rounded(row[0].dtype)
             own = each[i], each[i + len(params)]
             rows.append(_adam_step(row, own, each[-len(shared) :], decoupled, maximize))
@@ -156,11 +155,8 @@ def sgd(
             grad = grad + momentum * buffer if nesterov else buffer
             new_buffers.append(buffer)
         new_params.append(param - lr.reshape(()) * grad)
-    return (
-        _unless(skipped, params, new_params),
-        written_grads,
-        _unless(skipped, buffers, new_buffers),
-    )
+    params, buffers = _unless(skipped, params, new_params), _unless(skipped, buffers, new_buffers)
+    return params, written_grads, buffers
 
 
 @lowers(aten._fused_adagrad_, promote="widen")

@@ -22,7 +22,7 @@ from torch_xlaplugin._lowering.ir.specs import (
 )
 from torch_xlaplugin._lowering.platforms.cpu import kernels
 
-# The kernel's own words are added when it is reported.
+# The message of the late check. `_executor/flight.py` adds the kernel's own error to it.
 FAILED = "failed in its CPU kernel"
 
 
@@ -47,7 +47,7 @@ def body(op: OpOverload, arguments: Arguments) -> Body:
     written: dict[int, Any] = {
         ~i: value for i, (argument, value) in pairs if argument.is_write and value
     }
-    # The results that are arguments come first, or there would be no telling the others' places.
+    # Results that alias arguments must come first, so that the others' positions are known.
     is_alias = [bool(value.alias_info) for value in op._schema.returns]
     if is_alias != sorted(is_alias, reverse=True):
         raise NotLowerable(f"{op} mixes its results with its arguments")

@@ -18,7 +18,7 @@ from torch_xlaplugin._lowering.selection import replaces
 # With fewer scores than this, XLA's fused loops cost less than a call into ATen.
 _MIN_SCORES_FOR_ATEN = 1 << 17
 
-# Projections leave the heads inside the positions, and ATen's kernel takes any strides.
+# Projections store (batch, positions, heads, features), and ATen's kernel takes any strides.
 _HEADS_INSIDE = (0, 2, 1, 3)
 
 
@@ -34,7 +34,7 @@ def _call(
     """Threads share out the batch, or the heads if there are more of those."""
     key = operands[2]
     split = 0 if key.shape[0] >= min(threads.count(), key.shape[1]) else 1
-    # Grouped queries would be cut at other places than their keys.
+    # With grouped queries, the query and key heads would be split at different points.
     slices = key.shape[split] if split == 0 or operands[0].shape[1] == key.shape[1] else 1
 
     def stored(make: Any, x: Any) -> kernels.Stored:

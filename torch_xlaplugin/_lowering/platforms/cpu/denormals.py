@@ -1,4 +1,4 @@
-"""XLA:CPU flushes denormals in its threads, and its own functions take them for zero."""
+"""XLA:CPU flushes denormals in its threads, and its own functions treat them as zero."""
 
 import math
 from typing import Any
@@ -21,7 +21,7 @@ def _keep() -> Array:
 
 
 def set_threads(device: Any) -> None:
-    """Comes before a client's first run, whose own call would be too late for XLA's pool."""
+    """Call this before a client's first run, which would set the mode too late for XLA's pool."""
     with jax.default_device(device):
         _alone().block_until_ready()
 

@@ -33,9 +33,9 @@ class Stored(NamedTuple):
     """An operand of `call_aten`, or the shape and dtype of a result."""
 
     array: Any
-    # The dimension along which threads share it out. A result with none is the sum of theirs.
+    # The dimension that is split among threads. A result with none is summed over the threads.
     split: int | None = None
-    order: Sequence[int] | None = None  # Of the dimensions in memory, outermost first.
+    order: Sequence[int] | None = None  # The dimensions' order in memory, outermost first.
 
     @property
     def dims(self) -> Sequence[int]:
@@ -45,10 +45,8 @@ class Stored(NamedTuple):
         shape, strides, step = self.array.shape, [0] * len(self.dims), 1
         for dim in reversed(self.dims):
             strides[dim], step = step, step * shape[dim]
-        code, split = (
-            _C.code_of(TORCH_DTYPES[self.array.dtype]),
-            -1 if self.split is None else self.split,
-        )
+        code = _C.code_of(TORCH_DTYPES[self.array.dtype])
+        split = -1 if self.split is None else self.split
         return [code, len(shape), *shape, len(shape), *strides, split]
 
 
@@ -82,14 +80,10 @@ def call_aten(
     `results` picks return values by position. An `out=` overload writes straight into them, which
     needs them all. The position ~i stands for the new value of argument i.
 
-    If it `may_fail`, a last result says whether it has. Otherwise its error is the whole run's.
+    With `may_fail`, an extra result says whether the kernel raised. Otherwise the whole run fails.
     """
-    operands = [
-        x
-        for item in arguments
-        for x in (item if isinstance(item, list) else [item])
-        if isinstance(x, Stored)
-    ]
+    items = (x for item in arguments for x in (item if isinstance(item, list) else [item]))
+    operands = [x for x in items if isinstance(x, Stored)]
     words = [slices, may_fail, *(word for argument in arguments for word in _describe(argument))]
     for position, wanted in results.items():
         words += [position, *wanted.describe()]
@@ -121,11 +115,11 @@ def matmul_dtype(dtype: Any) -> np.dtype:
     return dtype if dtype == jnp.bfloat16 and processor.has_bfloat16() else widened(dtype)
 
 
-def factor(x: Array, split: int | None = None, order: Sequence[int] | None = None) -> Stored:
-    """An `operand` of a product or convolution, which stays bfloat16 where that is faster."""
+def mm_operand(x: Array, split: int | None = None, order: Sequence[int] | None = None) -> Stored:
+    """An `operand` of a matmul or convolution, which stays bfloat16 where that is faster."""
     return Stored(cast(x, matmul_dtype(x.dtype)), split, order)
 
 
-def product(like: Any, split: int | None = None, order: Sequence[int] | None = None) -> Stored:
-    """A `result` of such factors."""
+def mm_result(like: Any, split: int | None = None, order: Sequence[int] | None = None) -> Stored:
+    """The `result` of a kernel that takes `mm_operand`s."""
     return Stored(ShapeDtypeStruct(like.shape, matmul_dtype(like.dtype)), split, order)

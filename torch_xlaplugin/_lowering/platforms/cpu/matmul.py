@@ -1,5 +1,6 @@
-"""Matrix products on the CPU."""
+"""Matmuls on the CPU."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -19,13 +20,13 @@ _MIN_WORK_FOR_A_THREAD = 1 << 21
 
 _MAX_SMALL_MATRIX = 1 << 14
 _MAX_THIN_ROWS = 8
-_MIN_SIDE_TO_SKIP = 64  # Below this, to pick out rows takes as long as to multiply them.
+_MIN_SIDE_TO_SKIP = 64  # Below this, finding zero rows costs as much as multiplying them.
 
 _OWN = torch.ops.xlaplugin
 
 
 def _is_thin(a: Array) -> bool:
-    """Whether csrc/cpu/thin_matmul.cpp takes it on the left."""
+    """Whether csrc/cpu/thin_matmul.cpp accepts `a` as its left operand."""
     is_float32 = kernels.matmul_dtype(a.dtype) == jnp.float32
     return a.ndim == 2 and a.shape[0] <= _MAX_THIN_ROWS and is_float32
 
@@ -40,11 +41,18 @@ def _kernel(a: Array, b: Array) -> Any:
     return _OWN.skipping_matmul.default if may_skip else aten.mm.out
 
 
-def matmul_by_aten(a: Array, b: Array, flipped: tuple[bool, ...] = (False, False)) -> Array:
-    """`a @ b` on CPU. A processor with bfloat16 instructions rounds that dtype, as cuBLAS does."""
+def _is_large(a: Array, b: Array, **_: Any) -> bool:
+    has_work = a.size * b.shape[-1] >= _MIN_WORK_FOR_ATEN
+    pays = has_work or (_is_thin(a) and b.size > _MAX_SMALL_MATRIX)
+    return pays and b.ndim > 1 and jnp.issubdtype(a.dtype, jnp.floating)
+
+
+@replaces(wide_matmul, "cpu", "large_matmul", when=_is_large)
+def matmul_by_aten(a: Array, b: Array, flipped: Sequence[bool] = (False, False), **_: Any) -> Array:
+    """`a @ b`. With bfloat16 instructions, a bfloat16 result is rounded to it, as in cuBLAS."""
     *batch, rows, inner = a.shape
     like = ShapeDtypeStruct((*batch, rows, b.shape[-1]), a.dtype)
-    # Each thread packs all of the operand that it does not share, so the larger one is shared.
+    # Each thread packs the whole of the operand that is not split, so split the larger one.
     if batch and batch[0] >= threads.count():
         splits: tuple[int | None, ...] = 0, 0, 0
     elif rows >= b.shape[-1]:
@@ -53,23 +61,12 @@ def matmul_by_aten(a: Array, b: Array, flipped: tuple[bool, ...] = (False, False
         splits = None, len(batch) + 1, len(batch) + 1
     swapped = [*range(len(batch)), len(batch) + 1, len(batch)]
     operands = [
-        kernels.factor(x, split, swapped if flip else None)
+        kernels.mm_operand(x, split, swapped if flip else None)
         for x, split, flip in zip((a, b), splits, flipped, strict=False)
     ]
     # With few rows the time goes to fetching the other operand, at about 8 multiply-adds a number.
     work = max(like.size * inner, 8 * max(a.size, b.size))
     slices = min(like.shape[splits[2]], work // _MIN_WORK_FOR_A_THREAD)
-    (y,) = kernels.call_aten(_kernel(a, b), operands, {0: kernels.product(like, splits[2])}, slices)
+    results = {0: kernels.mm_result(like, splits[2])}
+    (y,) = kernels.call_aten(_kernel(a, b), operands, results, slices)
     return cast(y, widened(a.dtype))
-
-
-def _is_large(a: Array, b: Array, **_: Any) -> bool:
-    pays = a.size * b.shape[-1] >= _MIN_WORK_FOR_ATEN or (
-        _is_thin(a) and b.size > _MAX_SMALL_MATRIX
-    )
-    return pays and b.ndim > 1 and jnp.issubdtype(a.dtype, jnp.floating)
-
-
-@replaces(wide_matmul, "cpu", "large_matmul", when=_is_large)
-def _large(a: Array, b: Array, *, flipped: tuple[bool, ...], **_: Any) -> Array:
-    return matmul_by_aten(a, b, flipped)

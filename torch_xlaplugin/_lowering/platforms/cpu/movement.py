@@ -12,7 +12,7 @@ from torch_xlaplugin._lowering.selection import replaces
 
 _BARRIER, _REGROUP = map(kernels.handler, ("barrier", "regroup"))
 
-_MIN_PIECES = 4
+_MIN_ARRAYS = 4
 
 
 @replaces(barrier, "cpu", "opaque_barrier")
@@ -22,16 +22,16 @@ def _opaque(*arrays: Array) -> Sequence[Array]:
     return jax.ffi.ffi_call(_BARRIER, specs, input_output_aliases=aliases)(*arrays)
 
 
-@replaces(packing.split, "cpu", "packed_copies", when=lambda x, shapes: len(shapes) >= _MIN_PIECES)
+@replaces(packing.split, "cpu", "packed_copies", when=lambda x, shapes: len(shapes) >= _MIN_ARRAYS)
 def _split(x: Array, *, shapes: Sequence[Sequence[int]]) -> Sequence[Array]:
     """A slice would be fused into its reader, offset and all.
 
-    This keeps the readers' kernels equal, and XLA compiles equal kernels once.
+    A copy keeps the readers' kernels equal, and XLA compiles equal kernels once.
     """
     return jax.ffi.ffi_call(_REGROUP, [ShapeDtypeStruct(shape, x.dtype) for shape in shapes])(x)
 
 
-@replaces(packing.join, "cpu", "packed_copies", when=lambda *arrays: len(arrays) >= _MIN_PIECES)
+@replaces(packing.join, "cpu", "packed_copies", when=lambda *arrays: len(arrays) >= _MIN_ARRAYS)
 def _join(*arrays: Array) -> Array:
     like = ShapeDtypeStruct([sum(x.size for x in arrays)], arrays[0].dtype)
     return jax.ffi.ffi_call(_REGROUP, like)(*arrays)

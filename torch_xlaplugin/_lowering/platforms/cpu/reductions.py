@@ -32,7 +32,7 @@ def _column_sums(x: Array, *, axes: Sequence[int]) -> Array:
     # XLA:CPU sums a small array's columns one by one, and computes its operand again to do so.
     if x.size <= MAX_SMALL_SUM:
         return (jnp.ones(rows, x.dtype) @ x.reshape(rows, -1)).reshape(shape)
-    # A large one it goes through in strides, which takes five times as long as ATen does.
+    # It walks a large array with strided reads, which takes five times as long as ATen does.
     like = ShapeDtypeStruct([x.size // rows], x.dtype)
     split = 1 if like.size >= rows else 0
     arguments = [kernels.operand(x.reshape(rows, -1), split), [0], False, None]

@@ -1,1 +1,1 @@
-"""Forms that reach cuBLAS and cuDNN, or that save a GPU kernels."""
+"""Lowerings that reach cuBLAS and cuDNN, or that launch fewer GPU kernels."""

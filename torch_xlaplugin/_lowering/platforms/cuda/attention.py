@@ -2,8 +2,8 @@
 
 cuDNN's own dropout is of no use here. XLA bakes its seed into the program and counts each kernel's
 runs, so no generator could seed it, and backward would draw another mask than forward whenever the
-two had not run equally often. Our mask goes in as a bias instead. That takes a second call each
-way, because dropout comes after the softmax: the weights that stay keep the normaliser of them all.
+two had not run equally often. Our mask goes in as a bias instead. That takes a second call in each
+pass, because dropout comes after the softmax: the kept weights use the normaliser of all weights.
 """
 
 import functools
@@ -19,15 +19,16 @@ from torch_xlaplugin._lowering.ops.random import survivors
 from torch_xlaplugin._lowering.platforms.cuda import cudnn
 from torch_xlaplugin._lowering.selection import replaces
 
-# Projections leave the heads inside the positions, so this transpose moves nothing.
+# Projections store (batch, positions, heads, features), so this transpose moves nothing.
 _HEADS_INSIDE = (0, 2, 1, 3)
 
-# What stands for -inf, of which cuDNN can make NaN. Powers of two, which it scales exactly.
+# These replace -inf, which cuDNN can turn into NaN. They are powers of two, so they scale exactly.
 _HIDDEN = {"float16": -(2.0**15), "bfloat16": -(2.0**41)}
 
-# A row of the mask that lies wholly below the first hides all its keys with some large number.
-# Below the second, float32 loses the scores in the sum, and eager weighs the keys equally.
-_SUNK, _SWAMPED = -(2.0**10), -(2.0**30)
+# A mask row whose maximum is below this hides all its keys with some large finite number.
+_MASKED_ROW = -(2.0**10)
+# Below this, the scores are lost when added to the mask in float32, and eager weighs keys equally.
+_UNIFORM_ROW = -(2.0**30)
 
 
 def _suits(q: Array, k: Array) -> bool:
@@ -46,7 +47,7 @@ def _padded(x: Array, multiples: tuple[int, ...], value: float = 0) -> Array:
 
 
 class _Problem:
-    """The operands as cuDNN takes them: features by eights, and even lengths beside a bias."""
+    """The operands padded for cuDNN: features in multiples of 8, even lengths with a bias."""
 
     def __init__(
         self, how: Attention, kernels: cudnn.Kernels, q: Array, k: Array, v: Array, *mask: Array
@@ -61,11 +62,11 @@ class _Problem:
             bias = cast(mask[0], jnp.float32)
             top = bias.max(-1, keepdims=True)
             self.blind = top[..., 0] == -jnp.inf
-            # The softmax ignores a shift, and such a row has to stay above what is hidden.
-            bias -= jnp.where((top < _SUNK) & (top > -jnp.inf), top, 0)
+            # The softmax ignores a shift, and a fully masked row has to stay above `_HIDDEN`.
+            bias -= jnp.where((top < _MASKED_ROW) & (top > -jnp.inf), top, 0)
             bias = jnp.maximum(bias, self._hidden)
-            if float(jnp.finfo(mask[0].dtype).min) < _SWAMPED:
-                q = jnp.where(top < _SWAMPED, 0, q)
+            if float(jnp.finfo(mask[0].dtype).min) < _UNIFORM_ROW:
+                q = jnp.where(top < _UNIFORM_ROW, 0, q)
         elif k.shape[2] % self._unit:
             bias = jnp.zeros((1, 1, 1, 1))
         self._mask = None if bias is None else cast(bias, q.dtype)
@@ -106,13 +107,13 @@ def _forward(
     """Only `_backward` can use its normaliser, in which the mask's rows may be shifted."""
     problem = _Problem(how, kernels, q, k, v, *mask)
     y, logs = problem.forward(problem.bias())
-    # Under so large a normaliser, a blind query has no weights, and so no gradients.
+    # Under so large a normaliser, a query that sees no key has zero weights and gradients.
     logs = jnp.where(problem.blind, -_HIDDEN[q.dtype.name], logs)
     if not how.dropout:
         blind = jnp.expand_dims(problem.blind, -1)
         return [jnp.where(blind, 0, problem.unpacked(y, q)), logs]
-    y, of_kept = problem.forward(problem.bias(seed))
-    share = (lax.exp(of_kept - logs) / (1 - how.dropout))[..., None]
+    y, kept_logs = problem.forward(problem.bias(seed))
+    share = (lax.exp(kept_logs - logs) / (1 - how.dropout))[..., None]
     return [cast(jnp.where(share == 0, 0, problem.unpacked(y, q) * share), q.dtype), logs]
 
 
@@ -123,8 +124,8 @@ def _backward(kernels: cudnn.Kernels, *operands: Array, how: Attention) -> list[
     if not how.dropout:
         gradients = problem.backward(problem.v, problem.bias(), logs, y, grad)
     else:
-        # A score's gradient is weight * (grad . value - grad . y). The first term is of the
-        # weights that were kept, scaled up, and the second of them all.
+        # A score's gradient is weight * (grad . value - grad . y). The first term covers the
+        # weights that were kept, scaled up, and the second covers all weights.
         scaled = logs + math.log1p(-how.dropout)
         kept = problem.backward(problem.v, problem.bias(seed), scaled, jnp.zeros_like(y), grad)
         every = problem.backward(jnp.zeros_like(problem.v), problem.bias(), logs, y, grad)
@@ -132,11 +133,11 @@ def _backward(kernels: cudnn.Kernels, *operands: Array, how: Attention) -> list[
     return list(map(problem.unpacked, gradients, (q, k, v)))
 
 
-for _piece, _form, _when in (
+for _function, _lowering, _when in (
     (attend, _forward, lambda q, k, *_, how: _suits(q, k)),
     (attend_backward, _backward, lambda grad, q, k, *_, how: _suits(q, k)),
 ):
-    _plain = functools.partial(_form, cudnn.STAND_IN)
-    replaces(_piece, "cuda", "cudnn_attention", when=_when, capabilities=_gpus, stand_in=_plain)(
-        functools.partial(_form, cudnn.LIBRARY)
+    _plain = functools.partial(_lowering, cudnn.STAND_IN)
+    replaces(_function, "cuda", "cudnn_attention", when=_when, capabilities=_gpus, stand_in=_plain)(
+        functools.partial(_lowering, cudnn.LIBRARY)
     )

@@ -47,7 +47,7 @@ LIBRARY = Kernels(
 )
 
 
-def _product(pattern: str, a: Array, b: Array) -> Array:
+def _matmul(pattern: str, a: Array, b: Array) -> Array:
     """XLA:CPU cannot run some of these patterns on bfloat16 operands, so they are widened."""
     return jnp.einsum(pattern, a.astype(b.dtype).astype(jnp.float32), b.astype(jnp.float32))
 
@@ -57,9 +57,9 @@ def _repeated(x: Array, q: Array) -> Array:
 
 
 def _scores(q: Array, k: Array, bias: Bias, how: Attention) -> Array:
-    """Holds its caller to cuDNN's limits, so that emulation finds what would break them."""
+    """Asserts cuDNN's limits, so that emulation catches a caller that would break them."""
     assert q.shape[3] % 8 == 0
-    scores = _product("bthd,bshd->bhts", q, _repeated(k, q)) * how.scale
+    scores = _matmul("bthd,bshd->bhts", q, _repeated(k, q)) * how.scale
     if bias is not None:
         assert bias.shape[2:] == scores.shape[2:] and bias.dtype == q.dtype
         assert q.shape[1] % 2 == k.shape[1] % 2 == 0
@@ -71,7 +71,7 @@ def _scores(q: Array, k: Array, bias: Bias, how: Attention) -> Array:
 
 def _forward(q: Array, k: Array, v: Array, bias: Bias, how: Attention) -> list[Array]:
     scores = _scores(q, k, bias, how)
-    y = _product("bhts,bshd->bthd", jax.nn.softmax(scores), _repeated(v, q))
+    y = _matmul("bhts,bshd->bthd", jax.nn.softmax(scores), _repeated(v, q))
     return [y.astype(q.dtype), jax.nn.logsumexp(scores, -1)]
 
 
@@ -79,14 +79,14 @@ def _backward(
     q: Array, k: Array, v: Array, bias: Bias, logs: Array, y: Array, grad: Array, how: Attention
 ) -> list[Array]:
     weights = jnp.exp(_scores(q, k, bias, how) - logs[..., None])
-    of_weights = _product("bthd,bshd->bhts", grad, _repeated(v, q))
-    of_scores = weights * (of_weights - _product("bthd,bthd->bht", grad, y)[..., None]) * how.scale
-    of_query = _product("bhts,bshd->bthd", of_scores, _repeated(k, q))
-    of_key, of_value = (
-        _product("bhts,bthd->bshd", left, right).reshape(*k.shape[:3], -1, k.shape[3]).sum(3)
-        for left, right in ((of_scores, q), (weights, grad))
+    d_weights = _matmul("bthd,bshd->bhts", grad, _repeated(v, q))
+    d_scores = weights * (d_weights - _matmul("bthd,bthd->bht", grad, y)[..., None]) * how.scale
+    d_query = _matmul("bhts,bshd->bthd", d_scores, _repeated(k, q))
+    d_key, d_value = (
+        _matmul("bhts,bthd->bshd", left, right).reshape(*k.shape[:3], -1, k.shape[3]).sum(3)
+        for left, right in ((d_scores, q), (weights, grad))
     )
-    return [gradient.astype(q.dtype) for gradient in (of_query, of_key, of_value)]
+    return [gradient.astype(q.dtype) for gradient in (d_query, d_key, d_value)]
 
 
 STAND_IN = Kernels(_forward, _backward)

@@ -1,4 +1,4 @@
-"""Half-precision matrix products in the forms that XLA hands to cuBLAS."""
+"""Half-precision matmuls in the patterns that XLA hands to cuBLAS."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch_xlaplugin._lowering.selection import replaces
 
 
 def _suits_cublas(a: Array, b: Array, **_: Any) -> bool:
-    """For a result in half precision. Of a matmul with a vector XLA makes its own reduction."""
+    """Half precision, and no vector operand, for which XLA would emit its own reduction."""
     is_half = a.dtype in (jnp.float16, jnp.bfloat16)
     return is_half and b.ndim > 1 and 1 not in (a.shape[-2], b.shape[-1])
 
@@ -25,13 +25,13 @@ def _narrow(a: Array, b: Array, *, precision: Precision, **_: Any) -> Array:
 
 
 def _is_linear(x: Array, a: Array, b: Array, *factors: Array, **_: Any) -> bool:
-    """This is how `linear` calls it. A fraction might be there to keep a matmul in range."""
+    """Matches the call that `linear` makes. A float factor might be needed to avoid overflow."""
     return x.ndim == 1 and a.ndim == 2 and not any(map(is_inexact, factors)) and _suits_cublas(a, b)
 
 
 @replaces(matmul_and_term, "cuda", "cublas_linear", when=_is_linear)
 def _with_bias(x: Array, a: Array, b: Array, beta: Array, alpha: Array, **how: Any) -> Array:
-    """In this form XLA gives the bias to cuBLAS, which adds it before it rounds and writes."""
+    """With this pattern XLA gives the bias to cuBLAS, which adds it before it rounds and writes."""
 
     def times(term: Array, factor: Array) -> Array:
         scaled = cast(cast(term, jnp.float32) * cast(factor, jnp.float32), term.dtype)
