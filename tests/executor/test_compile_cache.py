@@ -2,6 +2,7 @@ import errno
 import os
 import stat
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from threading import Timer
 from types import SimpleNamespace
 from unittest import mock
@@ -155,6 +156,22 @@ def test_an_edit_in_any_folder_of_the_compiler_misses(tmp_path, layer):
     before = cache_keys._sources(tmp_path)
     source.write_text("after")
     assert cache_keys._sources(tmp_path) != before
+
+
+def test_the_key_covers_the_installed_sources():
+    assert cache_keys._sources(Path(runtime.__file__).parent) == cache_keys._SOURCES
+
+
+def test_prefixes_of_graphs_with_other_inputs_have_other_keys():
+    def key(size):
+        executor.programs.entries.clear()
+        alive = [torch.ones(n).to(XLA) * 5 for n in (3, size)]
+        assert alive[0].tolist() == [5] * 3
+        (program,) = executor.programs.entries.values()
+        prefix = targets.choose(program.graph.before(1, [0]), None)
+        return cache_keys._of_graph(prefix, program.constants, [], {})
+
+    assert key(4) != key(5)
 
 
 def test_other_flags_miss(folder, monkeypatch):

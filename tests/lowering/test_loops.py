@@ -19,7 +19,7 @@ def turns():
     found, emit = [], loops._loop_node
 
     def noting(loop, *rest):
-        found.append(len(loop.turns))
+        found.append(len(loop.iterations))
         return emit(loop, *rest)
 
     with mock.patch.object(loops, "_loop_node", noting):

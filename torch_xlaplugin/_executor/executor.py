@@ -35,6 +35,8 @@ _MAX_IN_FLIGHT = 2
 
 
 class _AsRefusal:
+    """Turns any error into a `RefusedError`. A `contextmanager` would cost more at each step."""
+
     def __enter__(self) -> None:
         pass
 
@@ -57,7 +59,7 @@ def refuse_read() -> None:
 
 
 class Executor:
-    """There is one, since the trace that it cuts belongs to the process."""
+    """A singleton, since the trace that it cuts belongs to the process."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()  # Orders cuts and runs.
@@ -97,7 +99,6 @@ class Executor:
             outputs = joins.run(launch, graph)
         launch.resolve(outputs)
         self._joined.append(launch.key)
-        self._launches.popleft()
         return True
 
     def _interpret(self, launch: _C.Launch) -> bool:
@@ -107,16 +108,16 @@ class Executor:
         try:
             if not interpreting.run(launch, why):
                 return False
-        except RuntimeError as error:  # It has already written to what it replaces.
+        except RuntimeError as error:  # It has overwritten its inputs, so there is no rollback.
             launch.fail(errors.translated(error))
             self._launches.popleft()
             raise RefusedError from error
         self.policy.interpreted(launch)
-        self._launches.popleft()
         return True
 
     def _start(self, launch: _C.Launch) -> None:
         if self._interpret(launch) if _C.interprets() else self._join_on_host(launch):
+            self._launches.popleft()
             return
         self.flight.wait(leaving=_MAX_IN_FLIGHT - 1)
         inputs = request = None
@@ -125,9 +126,8 @@ class Executor:
                 request = targets.request(launch, inputs := launch.inputs())
         bits = launch.scalars
         program, executable = self.programs.find(launch, bits, request)
-        if (
-            program.is_large
-        ):  # The CPU allocates for a run as it is queued, so it would need two sets.
+        if program.is_large:
+            # The CPU allocates as a run is queued, so two large runs would need twice the memory.
             self.flight.wait()
             heap.retain(bool(program.needs and program.needs.allocated <= MAX_RETAINED_BYTES))
         if out_of_memory.find(program.needs, launch.unread_bytes()):
@@ -150,7 +150,7 @@ class Executor:
                 launch.resolve([spared.get(index, output) for index, output in enumerate(outputs)])
                 self.flight.report(next(iter(launch.input_errors().values())))
             elif packing_plan:
-                launch.resolve(outputs[1:], packing_plan.bundles(outputs))
+                launch.resolve(outputs[1:], packing_plan.buffers(outputs))
             else:
                 launch.resolve(outputs)
             self._launches.popleft()
@@ -222,7 +222,7 @@ class Executor:
 
     @torch.compiler.disable
     def run_pending(self, may_split: bool = True) -> None:
-        """Starts all that is pending, and does not wait for it. What may not be split is a step."""
+        """Starts all pending work, and does not wait. Without `may_split`, this ends a step."""
         if events.listeners:
             observed(Kind.FLUSH if may_split else Kind.AUTOMATIC)(self._cut)(may_split)
         else:
@@ -268,7 +268,7 @@ class Executor:
     @torch.compiler.disable
     @observed(Kind.SYNCHRONIZE)
     def finish_compiles(self) -> None:
-        """For whoever takes a wait, or a look at the metrics, to mean that warming up is over."""
+        """Compiles and waits, since scripts take a wait or a look at metrics to end the warm-up."""
         if client.is_forked():
             return
         with self._lock, _C.HeldSignals():
@@ -278,7 +278,7 @@ class Executor:
             signals.wait(lambda seconds: futures.wait([compiled], seconds).done)  # noqa: B023
 
     def set_flush_denormal(self, theirs: Callable[[bool], bool], mode: bool) -> bool:
-        """What has been recorded so far runs as it would have before the change."""
+        """Wraps `torch.set_flush_denormal`. Work recorded so far runs in the earlier mode."""
         if client.is_started() and not client.is_forked():
             self.run_pending()
             self.settle()
@@ -338,12 +338,9 @@ class Executor:
 
     def shut_down(self) -> None:
         if client.is_forked() or compiler.stop_all():
-            ours = (
-                m
-                for name, m in sys.modules.copy().items()
-                if name.startswith(("jax", "torch_xlaplugin"))
-            )
-            _C.abandon_at_exit([vars(module).copy() for module in ours])
+            modules = sys.modules.copy()
+            ours = (name for name in modules if name.startswith(("jax", "torch_xlaplugin")))
+            _C.abandon_at_exit([vars(modules[name]).copy() for name in ours])
         if client.is_forked():
             return
         self.flight.close()

@@ -20,7 +20,7 @@ from torch_xlaplugin._runtime import errors, host_memory, peers
 
 # After so long with no run, the memory that CPU runs reuse goes back to the system.
 IDLE_SECONDS = 2
-_RUNS_TO_SETTLE = 3
+_RUNS_BEFORE_TRIM = 3
 _ADVICE = "\nThe step ran asynchronously. Set XLA_USE_EAGER_DEBUG_MODE=1 to raise at the call."
 
 
@@ -29,13 +29,13 @@ class Run(NamedTuple):
     program: Program
     status: jax.Array  # Ready when the whole run is.
     started_ns: int
-    spared: Collection[int]  # Outputs that hold what they would have overwritten.
+    spared: Collection[int]  # Outputs that keep their earlier value, and so get no poison.
 
 
 class _Unreported(NamedTuple):
     error: Exception
     run: int  # Counted from 1.
-    thread: int | None = None  # That made the call whose check has failed. Others are not told.
+    thread: int | None = None  # The thread whose call failed a check. Only it gets the error.
 
 
 def _failed_check(operator: str, check: Check, site: int) -> Exception:
@@ -105,14 +105,14 @@ class Flight:
         return len(self._of_this_thread())
 
     def first_unreported(self) -> Exception | None:
-        """Of any thread."""
+        """The first error of any thread that has not been raised."""
         return next((each.error for each in self._unreported), None)
 
     def is_idle(self) -> bool:
         return self._finished == self._started and not self._unreported
 
     def close(self) -> None:
-        """A thread that is inside jaxlib when the interpreter ends aborts the process."""
+        """Joins the watcher, since a thread inside jaxlib at Python's exit aborts the process."""
         if self._watcher is not None:
             self._queue.put(None)
             self._watcher.join()
@@ -176,8 +176,8 @@ class Flight:
         begun, self._last_end_ns = max(run.started_ns, self._last_end_ns), end
         statistics.sample("ExecuteTime", end - begun)
         run.program.runs += 1
-        if run.program.runs == _RUNS_TO_SETTLE and run.program.is_large:
-            host_memory.trim()  # Of what the interpreter and the first uploads left.
+        if run.program.runs == _RUNS_BEFORE_TRIM and run.program.is_large:
+            host_memory.trim()  # Returns what the interpreter and the first uploads have freed.
         if events.listeners:
             events.publish(
                 Event(events.Kind.RUN, begun, end, program=run.program, sites=run.launch.sites)

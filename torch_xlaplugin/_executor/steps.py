@@ -29,7 +29,7 @@ def add_closure(closure: Callable[[], object], run_async: bool) -> None:
 
 
 def _start_closures() -> None:
-    """One that a closure adds, and those behind one that raises, wait for the next step."""
+    """Closures added meanwhile, and those queued behind one that raises, wait for the next step."""
     due, _closures.waiting = _closures.waiting, deque()
     try:
         while due:
@@ -51,7 +51,10 @@ def _finish_closures(leaving: int) -> None:
 
 @torch.compiler.disable
 def sync(wait: bool = False, reset_scope: bool = True) -> None:
-    """Ends the step: starts all pending work as one program, then runs the step closures."""
+    """Ends the step: starts all pending work as one program, then runs the step closures.
+
+    With `wait`, returns when both have finished.
+    """
     executor.mark_step()
     _start_closures()
     _finish_closures(0 if wait else _MAX_RUNNING_CLOSURES)
@@ -62,7 +65,7 @@ def sync(wait: bool = False, reset_scope: bool = True) -> None:
 
 @contextlib.contextmanager
 def step() -> Iterator[None]:
-    """Makes a block, or a function that it decorates, one step."""
+    """A context manager or decorator that makes its body one step."""
     executor.run_pending()
     try:
         yield

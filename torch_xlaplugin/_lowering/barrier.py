@@ -7,5 +7,5 @@ from torch_xlaplugin._lowering.selection import replaceable
 
 @replaceable
 def barrier(*arrays: Array) -> list[Array]:
-    """`arrays`, all computed before any is used, and of unknown origin."""
+    """Returns `arrays`. XLA computes all before it uses any, and forgets how they were made."""
     return list(lax.optimization_barrier(arrays))

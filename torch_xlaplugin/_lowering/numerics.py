@@ -1,10 +1,10 @@
 """Keeps XLA from rewriting arithmetic in ways that eager's results would show.
 
 Its simplifier treats floats as real numbers: it folds `log(exp(x))` and `sqrt(x * x)`, merges
-constants and divisors, and multiplies by reciprocals. LLVM fuses a product into the sum that reads
-it, for one reader and not for another. No option turns either off alone. But each rewrite matches a
-pattern of neighbouring instructions, so it is enough to put something between them.
-`passes/rounding_guards.py` does that between operators, and this file within a division.
+constants and divisors, and multiplies by reciprocals. LLVM contracts a multiply and an add into
+an FMA, for one reader and not for another. No option turns either off alone. But each rewrite
+matches neighbouring instructions, so it is enough to put something between them.
+`passes/rounding_guards.py` does that between operators. Here a platform can replace the primitives.
 
 It also marks where a platform may have to be kept from treating denormal numbers as zero.
 """
@@ -24,61 +24,47 @@ from torch_xlaplugin_loader import _arithmetic
 
 quotient = replaceable(_arithmetic.quotient)
 
-
-@replaceable
-def root(x: Array) -> Array:
-    return lax.sqrt(x)
+root = replaceable(lax.sqrt)
+exp = replaceable(lax.exp)
+log = replaceable(lax.log)
+rsqrt = replaceable(lax.rsqrt)
 
 
 @replaceable
 def keep_denormals() -> Array:
-    """Comes first in a program. It gives false, which has to be part of an output."""
+    """Called first in a program. It returns false, which an output must use to keep the call."""
     return jnp.zeros((), bool)
 
 
 @replaceable
 def opaque(x: Array) -> Array:
+    """Returns `x`. A platform's replacement keeps XLA from folding it as a constant."""
     return x
 
 
-@replaceable
-def exp(x: Array) -> Array:
-    return lax.exp(x)
-
-
-@replaceable
-def log(x: Array) -> Array:
-    return lax.log(x)
-
-
-@replaceable
-def rsqrt(x: Array) -> Array:
-    return lax.rsqrt(x)
-
-
 def with_rules(context: Any, rules: Iterable[Any] = ()) -> Any:
-    """With JAX's own rules but for these. A rule that stands in for one of JAX's needs that."""
+    """A copy of `context` that overrides only `rules`, so an override can call JAX's own rule."""
     parameters = mlir.LoweringParameters(override_lowering_rules=tuple(rules) or None)
     plain = context.module_context.replace(lowering_parameters=parameters, lowering_cache={})
     return context.replace(module_context=plain)
 
 
-def _rule(piece: Replaceable) -> Any:
+def _rule(function: Replaceable) -> Any:
     def lower(context: Any, *operands: Any, **_: Any) -> Any:
-        rule = mlir.lower_fun(piece.choose(context), multiple_results=False)
+        rule = mlir.lower_fun(function.choose(context), multiple_results=False)
         return rule(with_rules(context), *operands)
 
     return lower
 
 
-_PIECES = {
+_OVERRIDES = {
     lax.div_p: quotient,
     lax.sqrt_p: root,
     lax.exp_p: exp,
     lax.log_p: log,
     lax.rsqrt_p: rsqrt,
 }
-RULES: tuple[Any, ...] = tuple((primitive, _rule(piece)) for primitive, piece in _PIECES.items())
+RULES: tuple[Any, ...] = tuple((p, _rule(function)) for p, function in _OVERRIDES.items())
 
 
 def _rounding(primitive: Any, inner: Any) -> Any:
@@ -90,15 +76,15 @@ def _rounding(primitive: Any, inner: Any) -> Any:
 
 
 def with_each_result_rounded(context: Any) -> Any:
-    """For JAX code that is not ours, in which each primitive counts as an operator."""
+    """A context that rounds after every arithmetic primitive, for the JAX functions of users."""
     rules = dict(context.module_context.lowering_parameters.override_lowering_rules or ())
-    ops = *_PIECES, lax.add_p, lax.sub_p, lax.mul_p, lax.pow_p, lax.integer_pow_p, lax.square_p
+    ops = *_OVERRIDES, lax.add_p, lax.sub_p, lax.mul_p, lax.pow_p, lax.integer_pow_p, lax.square_p
     return with_rules(context, (rules | {p: _rounding(p, rules.get(p)) for p in ops}).items())
 
 
 def lower(
     jitted: Wrapped, arguments: Iterable[jax.ShapeDtypeStruct], more_rules: Iterable[Any] = ()
 ) -> Lowered:
-    """`jitted.lower`, with exact division."""
+    """`jitted.lower`, with the platform's replacements for the primitives above."""
     parameters = mlir.LoweringParameters(override_lowering_rules=(*RULES, *more_rules))
     return jitted.trace(*arguments).lower(_private_parameters=parameters)

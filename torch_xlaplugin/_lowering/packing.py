@@ -24,10 +24,10 @@ def elements(vector: Array) -> list[Array]:
 
 @replaceable
 def join(*arrays: Array) -> Array:
-    """The elements of all, in one vector. They have one dtype."""
+    """Flattens arrays of one dtype into one vector."""
     return jnp.concatenate([x.ravel() for x in arrays])
 
 
 def is_small(x: Any) -> bool:
-    """Whether to `join` and `split` it takes less than a buffer or a kernel of its own."""
+    """Whether joining and splitting `x` costs less than giving it its own buffer or kernel."""
     return 0 < x.size * x.dtype.itemsize <= 1 << 14

@@ -1,7 +1,7 @@
-"""Lets a platform replace a piece of portable StableHLO with a form that suits it better.
+"""Lets a platform replace a function of portable StableHLO with a lowering that suits it better.
 
-`ops/` marks such pieces with `@replaceable`, and `platforms/` has what `@replaces` them. A call is
-traced once and lowered many times, so the choice waits until a program is lowered.
+`ops/` marks such functions with `@replaceable`, and `platforms/` has what `@replaces` them. A call
+is traced once and lowered many times, so the choice waits until a program is lowered.
 """
 
 import functools
@@ -18,8 +18,8 @@ from torch_xlaplugin._base import settings
 from torch_xlaplugin._lowering.ir import sharding
 
 # It takes arrays by position and static settings by keyword, and gives an array or a list of them.
-Form = Callable[..., Any]
-F = TypeVar("F", bound=Form)
+Function = Callable[..., Any]
+F = TypeVar("F", bound=Function)
 
 
 class Target(NamedTuple):
@@ -31,18 +31,18 @@ class Target(NamedTuple):
 class Replacement(NamedTuple):
     platform: str
     name: str | None
-    form: Form
+    function: Function
     when: Callable[..., Any]
     capabilities: Callable[..., range] | None
-    stand_in: Form | None
+    stand_in: Function | None
 
 
-# By JAX's name for a platform, the one that it emulates. Set when the device starts.
+# Maps a real platform, by JAX's name, to the target that it emulates. Set when the device starts.
 emulated: dict[str, Target] = {}
 
 # The names that turn each platform's lowerings off.
 NAMES: dict[str, set[str]] = {}
-# Released names of lowerings that no longer exist. A script that turns one off has its wish.
+# Released names of lowerings that no longer exist. A script may still turn them off.
 _RETIRED = """batch_norm_backward in_place_write int8_matmul joined_parameters layer_norm_backward
 pointwise_convolution short_attention small_matmul stored_chains winograd_convolution"""
 
@@ -67,16 +67,16 @@ def portable() -> AbstractContextManager[None]:
 
 
 def retrying() -> AbstractContextManager[None]:
-    """As `portable`, for a program that has to work with others that are not."""
+    """Like `portable`, but uses stand-ins, since the program exchanges results with other ones."""
     return _setting(_retrying, True)
 
 
 def sharded(
     factors: Sequence[int], batches: Mapping[int, Sequence[int]]
 ) -> AbstractContextManager[None]:
-    """XLA cannot partition a library's kernel, so only pieces with `heads` keep theirs here.
+    """XLA cannot partition a library's kernel, so only functions with `heads` use one here.
 
-    `batches` has, by its size, the factors that a batch is likely to be split over.
+    `batches` maps a batch size to the mesh factors that such a batch is likely to be split over.
     """
     return _setting(_mesh, (factors, batches))
 
@@ -92,12 +92,12 @@ def disabled() -> frozenset[str]:
 
 
 def are_fixed(*arrays: Any) -> bool:
-    """Only a program that is exported has open sizes, and that needs no platform's own form."""
+    """Whether all shapes are static. Only exported programs, which are portable, have others."""
     return all(isinstance(size, int) for x in arrays for size in x.shape)
 
 
 class Replaceable:
-    def __init__(self, default: Form, heads: Form | None = None) -> None:
+    def __init__(self, default: Function, heads: Function | None = None) -> None:
         self.default, self.heads = default, heads
         self.replacements: list[Replacement] = []
         functools.update_wrapper(self, default)
@@ -116,8 +116,8 @@ class Replaceable:
         choose = functools.partial(self.choose, **static)
         return jax.tree.unflatten(tree, _choice.bind(*operands, choose=choose, results=results))
 
-    def choose(self, context: Any, **static: Any) -> Form:
-        """The form for the operands and the platform of one of JAX's lowering contexts."""
+    def choose(self, context: Any, **static: Any) -> Function:
+        """The implementation for the operands and the platform of a JAX lowering context."""
         operands, default = context.avals_in, functools.partial(self.default, **static)
         backend, *others = context.platforms or context.module_context.platforms
         target = emulated.get(backend) or Target(backend, _capability.get())
@@ -125,64 +125,64 @@ class Replaceable:
         is_split = _mesh.get() and not is_manual
         for each in [] if others else self._suitable(operands, static):
             if each.name is None and each.platform in (target.platform, backend):
-                return default if _portable.get() else functools.partial(each.form, **static)
+                return default if _portable.get() else functools.partial(each.function, **static)
             if each.platform != target.platform:
                 continue
             if each.capabilities and target.capability not in each.capabilities(*operands):
                 continue
-            form = each.stand_in if _retrying.get() else each.form
-            form = (each.stand_in or form) if target.is_emulated else form
-            if not form or _portable.get() or each.name in disabled():
+            function = each.stand_in if _retrying.get() else each.function
+            function = (each.stand_in or function) if target.is_emulated else function
+            if not function or _portable.get() or each.name in disabled():
                 continue
-            form = functools.partial(form, **static)
+            function = functools.partial(function, **static)
             if not is_split:
-                return form
+                return function
             if heads := self.heads and self.heads(*operands, **static):
-                return _by_batch_and_head(form, context, *heads)
+                return _by_batch_and_head(function, context, *heads)
         return default
 
 
-def replaceable(default: Form) -> Replaceable:
-    return Replaceable(default)
+replaceable = Replaceable  # As a decorator.
 
 
-def replaceable_by_heads(heads: Form) -> Callable[[Form], Replaceable]:
+def replaceable_by_heads(heads: Function) -> Callable[[Function], Replaceable]:
     """For work that splits along the first two dimensions of all its arrays.
 
-    `heads` takes the piece's arguments, and gives the most parts for each dimension, or None.
+    `heads` takes the function's arguments, and gives each dimension's maximum of shards, or None.
     """
     return functools.partial(Replaceable, heads=heads)
 
 
 def replaces(
-    piece: Replaceable,
+    original: Replaceable,
     platform: str,
     name: str | None,
     *,
     when: Callable[..., Any] = lambda *_, **__: True,
     capabilities: Callable[..., range] | None = None,
-    stand_in: Form | None = None,
+    stand_in: Function | None = None,
 ) -> Callable[[F], F]:
-    """Registers a form that gives the same as `piece`. The first one that applies is used.
+    """Registers a platform lowering of `original`. The first one that applies is used.
 
-    `name` turns it off. One with no name is needed for right values, so every program that
-    runs has it, also where this platform only emulates another.
-    `when` takes the piece's arguments, and may look at no more than shapes and dtypes.
-    `capabilities` takes the operands, and gives the GPUs that can run the form.
+    `name` turns it off. A lowering with no name is needed for correct values, so every program
+    that runs has it, even where this platform only emulates another.
+    `when` takes the arguments of `original`, and may look only at shapes and dtypes.
+    `capabilities` takes the operands, and gives the compute capabilities that can run the lowering.
     `stand_in` is the same arithmetic with no call of a library. Emulation uses it. So does the
-    retry of a failed compile, whose program may hand results to one that has the form itself.
+    retry of a failed compile, whose program may hand results to one that calls the library.
     """
 
-    def register(form: F) -> F:
-        piece.replacements.append(Replacement(platform, name, form, when, capabilities, stand_in))
+    def register(function: F) -> F:
+        entry = Replacement(platform, name, function, when, capabilities, stand_in)
+        original.replacements.append(entry)
         NAMES.setdefault(platform, set()).update([name] if name else [])
-        return form
+        return function
 
     return register
 
 
-def _by_batch_and_head(form: Form, context: Any, batch: int, heads: int) -> Form:
-    """Every split gives the same values. One that is not the operands' own costs messages."""
+def _by_batch_and_head(function: Function, context: Any, batch: int, heads: int) -> Function:
+    """Runs `function` on each shard. A split unlike the operands' own only costs communication."""
     factors, batches = _mesh.get()
     sizes, preferred = [batch, heads], batches.get(batch, ())
     axes: tuple[list[int], list[int]] = [], []
@@ -202,13 +202,15 @@ def _by_batch_and_head(form: Form, context: Any, batch: int, heads: int) -> Form
         )
 
     return sharding.on_each_device(
-        form, factors, tuple(map(spec, context.avals_in)), list(map(spec, context.avals_out))
+        function, factors, tuple(map(spec, context.avals_in)), list(map(spec, context.avals_out))
     )
 
 
-def _lower_choice(context: Any, *operands: Any, choose: Callable[[Any], Form], results: Any) -> Any:
-    form = choose(context)
-    return mlir.lower_fun(lambda *arrays: jax.tree.leaves(form(*arrays)))(context, *operands)
+def _lower_choice(
+    context: Any, *operands: Any, choose: Callable[[Any], Function], results: Any
+) -> Any:
+    function = choose(context)
+    return mlir.lower_fun(lambda *arrays: jax.tree.leaves(function(*arrays)))(context, *operands)
 
 
 _choice = Primitive("by_platform")

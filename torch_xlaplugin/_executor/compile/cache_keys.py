@@ -23,9 +23,10 @@ from torch_xlaplugin._lowering.passes import pipeline
 from torch_xlaplugin._runtime import client
 
 _FORMAT = 3
-_LAYERS = "_lowering", "_runtime", "_executor"  # All that have a part in making a program.
+# The folders whose code has a part in making a program.
+_LAYERS = "_lowering", "_runtime", "_executor", "../torch_xlaplugin_loader"
 
-# JAX loads a library such as LAPACK as it lowers a call of it. Without that the call is a crash.
+# JAX loads a library such as LAPACK as it lowers a call of it. Without that the call crashes.
 # Our own kernels are there from the import on, and XLA itself loads cuDNN.
 _CALLS_A_LIBRARY = re.compile(r'custom_call @(?!xlaplugin_|"?__cudnn)')
 
@@ -38,7 +39,7 @@ def _sources(package: Path) -> bytes:
 
 
 # Read now, while the files are still those that were imported.
-_SOURCES = _sources(Path(__file__).parents[1])
+_SOURCES = _sources(Path(__file__).parents[2])
 
 
 @functools.cache
@@ -68,7 +69,7 @@ def _key(program: object, target: Target, options: Mapping[str, Any]) -> str:
 def _of_graph(
     target: Target, constants: Scalars, packs: Sequence[np.ndarray], options: Mapping[str, Any]
 ) -> str | None:
-    """From all that lowering would read. None if that includes a user's code, or a mesh."""
+    """A key from all that lowering would read. None if that includes a user's code, or a mesh."""
     graph = target.graph
     calls = {id(node.call): node.call for node in graph.nodes}
     recipes = {ident: call.recipe for ident, call in calls.items()}
@@ -79,13 +80,9 @@ def _of_graph(
     varying = [pack.tolist() for pack in packs]
     unread = {index for pack in varying for index in pack}
     fixed = [number.tobytes() for index, number in enumerate(constants) if index not in unread]
-    structure = (
-        list(recipes.values()),
-        nodes,
-        graph.outputs,
-        graph.donated,
-        bool(target.packing_plan),
-    )
+    # A prefix of a graph also takes inputs that none of its nodes reads.
+    interface = graph.inputs, graph.outputs, graph.donated, bool(target.packing_plan)
+    structure = list(recipes.values()), nodes, interface
     settings = sorted(jax.config.values.items()), sorted(selection.disabled() | pipeline.disabled())
     lowerings = _SOURCES, settings, processor.has_bfloat16()
     return _key((structure, varying, fixed, lowerings), target, options)
@@ -98,9 +95,9 @@ def to_try(
     options: Mapping[str, Any],
     lower: Callable[[], Lowered],
 ) -> Iterator[str | None]:
-    """One or two keys, of which the last is the one to store under. A graph's needs no lowering.
+    """Yields one or two keys. The first comes from the graph if it can, which needs no lowering.
 
-    The last is None if the graph cannot be lowered.
+    The last is the one to store under, and is None if the graph cannot be lowered.
     """
     if key := _of_graph(target, constants, packs, options):
         yield key

@@ -91,11 +91,11 @@ class Compiler:
         self.disk_cache = disk_cache
         self.running: set[Future[Compiled]] = set()
         self.warning = DeferredWarning()
-        # What makes each executable. A dry run puts its own here.
+        # Makes each executable. A dry run replaces it.
         self.builder: Callable[[Target, Scalars, Sequence[np.ndarray]], Compiled] = self.build
 
     def note_retry(self, retry: retries.Retry | None) -> None:
-        """Also for a program from the disk cache, which is no faster for that."""
+        """Counts and warns of a retried compile, even if its program came from the disk cache."""
         if retry:
             statistics.count("RetriedCompile")
             self.warning.set(
@@ -105,7 +105,7 @@ class Compiler:
             )
 
     def _autotuning_options(self, target: Target) -> dict[str, Any]:
-        """They change no program. The folder may name kernels that are not deterministic."""
+        """These stay out of the cache key. Saved results may name nondeterministic kernels."""
         if target.graph.deterministic:
             return {}
         return _unless_set(
@@ -184,15 +184,15 @@ class Compiler:
 
 
 def _unless_stopping(report: Callable[[Any], object], raised: Any) -> None:
-    """A destructor or the garbage collector can swallow a stop, which is then sent again."""
+    """Silences a `SystemExit` that a destructor has swallowed. `stop_all` sends it again."""
     if raised.exc_type is not SystemExit or threading.current_thread().name != _THREAD:
         report(raised)
 
 
 def stop_all() -> bool:
-    """At exit. Says whether a thread is left inside XLA's compiler, which cannot be interrupted.
+    """Stops compile threads at exit. Says whether one is left in XLA, which cannot be interrupted.
 
-    Python ends such threads where they stand, and halfway through JAX's Python that is a crash.
+    Python would kill such threads wherever they are, and inside JAX's Python code that is a crash.
     """
     sys.unraisablehook = functools.partial(_unless_stopping, sys.unraisablehook)
     deadline = time.monotonic() + _SECONDS_TO_STOP

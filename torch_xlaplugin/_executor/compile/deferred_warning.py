@@ -9,7 +9,7 @@ from torch_xlaplugin._base import call_sites
 
 
 class DeferredWarning:
-    """It is given once, with the first text."""
+    """Warns once, with the first text that was set."""
 
     def __init__(self) -> None:
         self._text, self._is_given = "", False

@@ -46,14 +46,13 @@ class DiskCache:
         return build.cache_folder() / "programs"
 
     def autotuning_folder(self, version: str) -> Path | None:
-        """Where XLA keeps the fastest kernel of each product and convolution. None if it cannot."""
+        """Where XLA notes the fastest kernel of each matmul and convolution. None if unusable."""
         path = self.folder() / _AUTOTUNING / version
         with contextlib.suppress(OSError):
             for each in () if self.is_readonly else (self.folder(), path.parent, path):
                 each.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if _is_trusted(path.stat()) and os.access(
-                path, os.R_OK if self.is_readonly else os.W_OK
-            ):
+            access = os.R_OK if self.is_readonly else os.W_OK
+            if _is_trusted(path.stat()) and os.access(path, access):
                 return path.absolute()
         return None
 

@@ -1,8 +1,8 @@
 """Small values that a step overwrites, such as biases and their moments, travel in one buffer.
 
 jaxlib spends about 4 us on each buffer that a run takes or gives. While one program follows itself,
-its bundle goes from run to run. Anything else that wants a member takes the bundle apart.
-Their gradients, which are seldom looked at once the step has used them, leave in a second bundle.
+this packed buffer goes from run to run. Any other use of a member splits the buffer. The gradients
+of those values, which are seldom read after the step, are returned in a second packed buffer.
 """
 
 import collections
@@ -18,6 +18,7 @@ from torch_xlaplugin._lowering import packing
 from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
 
 Shapes = tuple[tuple[int, ...], ...]
+# Takes the graph's inputs and then the packs of scalars. Gives the outputs and the status.
 Step = Callable[..., Sequence[jax.Array]]
 
 _split = jax.jit(packing.split, static_argnames="shapes")
@@ -43,7 +44,7 @@ class PackedBuffer:
 
 
 class Packing:
-    """Which of a graph's values are members. Its program takes and gives the bundle first."""
+    """Which values of a graph are packed. Their buffer is the program's first input and output."""
 
     def __init__(self, graph: RecordedGraph, outputs: list[int]) -> None:
         self.outputs = outputs
@@ -54,7 +55,7 @@ class Packing:
         places = _without(range(len(graph.inputs)), self.inputs)
         donated = set(graph.donated)
         self.donated = [0, *(1 + place for place, i in enumerate(places) if i in donated)]
-        # Only its size tells a gradient. A loss, which may well be read, stays by itself.
+        # A gradient is recognized by its size alone. A loss may well be read, so it is not packed.
         sizes = set(map(math.prod, self.shapes)) - {1}
         results = [graph.values[value] for value in graph.outputs]
         alike = [
@@ -67,8 +68,8 @@ class Packing:
 
     def wrap(self, step: Step) -> Step:
         @functools.wraps(step)
-        def bundled(bundle: jax.Array, *others: jax.Array) -> Sequence[jax.Array]:
-            outputs = step(*_with(others, self.inputs, packing.split(bundle, shapes=self.shapes)))
+        def packed_step(buffer: jax.Array, *others: jax.Array) -> Sequence[jax.Array]:
+            outputs = step(*_with(others, self.inputs, packing.split(buffer, shapes=self.shapes)))
             state, *gradients = (
                 packing.join(*(outputs[index] for index in members))
                 for members in (self.outputs, self._gradients)
@@ -77,14 +78,14 @@ class Packing:
             *alone, status = _without(outputs, self.outputs + self._gradients)
             return state, *alone, *gradients, status
 
-        return bundled
+        return packed_step
 
     def arguments(self, inputs: list[Any], device: Any) -> list[Any]:
         with jax.default_device(device):
             return [_join(*(inputs[i] for i in self.inputs)), *_without(inputs, self.inputs)]
 
-    def bundles(self, results: Sequence[jax.Array]) -> list[tuple[PackedBuffer, list[int]]]:
-        """Those among a run's results, each with the outputs that are its members."""
+    def buffers(self, results: Sequence[jax.Array]) -> list[tuple[PackedBuffer, list[int]]]:
+        """The packed buffers among a run's results, each with the outputs that are its members."""
         found = [(PackedBuffer(results[0], self.shapes), self.outputs)]
         if self._gradients:
             found.append((PackedBuffer(results[-2], self._gradient_shapes), self._gradients))
@@ -92,8 +93,8 @@ class Packing:
 
     def taken_apart(self, results: Sequence[jax.Array]) -> list[jax.Array]:
         outputs = [*results[1 : -1 - bool(self._gradients)], results[-1]]
-        for bundle, members in self.bundles(results):  # The state's outputs come first.
-            outputs = _with(outputs, members, bundle.members)
+        for buffer, members in self.buffers(results):  # The state's outputs come first.
+            outputs = _with(outputs, members, buffer.members)
         return outputs
 
 

@@ -32,7 +32,7 @@ class RefusedError(Exception):
 
 
 class Needs(NamedTuple):
-    """The bytes of a run on each device. An output that takes an input's buffer counts as that."""
+    """A run's bytes on each device. An output that reuses an input's buffer counts only once."""
 
     arguments: int
     outputs: int
@@ -61,14 +61,14 @@ class Program:
         seen: np.ndarray | None,
         builds: compiler.Compiler,
     ) -> None:
-        """With `seen`, the scalars of some other launch, it is compiled in the background."""
+        """`seen` has another launch's scalars. If it is given, the compile is in the background."""
         self.target = target
         self.graph = graph = target.graph
         self._bits = bits = launch.scalars
         varies = np.zeros(len(bits), bool) if seen is None else bits != seen
         varies[graph.varying] = True
         is_float = np.array([dtype == FLOAT for dtype in graph.scalars], bool)
-        # XLA may round otherwise with a constant, and a second run would not start with them.
+        # A constant may round unlike an input, and a repeated run may find it already an input.
         if torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic:
             varies |= is_float
         self._revision: int = earlier._revision + 1 if earlier else 0
@@ -77,19 +77,16 @@ class Program:
         self._varies: np.ndarray = varies
         self.fixed: np.ndarray = np.flatnonzero(~varies)
         self._fixed_bits = bits[self.fixed].tobytes()
-        packs = (
-            (np.flatnonzero(varies & is_float), FLOAT),
-            (np.flatnonzero(varies & ~is_float), INT),
-        )
-        self._packs = [(indices, dtype) for indices, dtype in packs if len(indices)]
+        packs = (varies & is_float, FLOAT), (varies & ~is_float, INT)
+        self._packs = [(np.flatnonzero(mask), dtype) for mask, dtype in packs if mask.any()]
 
-        # Of the launch that it was compiled for.
+        # These describe the launch that it was compiled for.
         self.constants = graph.constants(bits)
         self.sites = node_sites(graph, launch.sites)
-        self.change: recompiles.Change | None = None  # From the nearest earlier graph.
+        self.change: recompiles.Change | None = None  # How it differs from the nearest earlier one.
 
         self.runs = 0
-        self.executable: Compiled | None = None  # From its first run on.
+        self.executable: Compiled | None = None  # Set just before its first run.
         packed = [indices for indices, _ in self._packs]
         self.compiled = builds.start(target, self.constants, packed, seen is not None)
 
@@ -104,9 +101,8 @@ class Program:
     @functools.cached_property
     def is_large(self) -> bool:
         """Whether each run allocates much of the host's memory."""
-        return client.platform().is_host and bool(
-            self.needs and self.needs.allocated > _LARGE_BYTES
-        )
+        is_host = client.platform().is_host
+        return bool(is_host and self.needs and self.needs.allocated > _LARGE_BYTES)
 
     def lower(self, guarded: bool = True) -> Lowered:
         return compiler.lower(self.target, self.constants, [i for i, _ in self._packs], guarded)
@@ -153,7 +149,7 @@ class ProgramCache:
         self._spare_maps = limit // 16
 
     def known(self, key: bytes) -> Program | None:
-        """Of a graph for this process's device. It may still be compiling."""
+        """The program of a graph for this process's device. It may still be compiling."""
         return self.entries.get((key, None))
 
     def start(

@@ -26,7 +26,7 @@ class _Seen(NamedTuple):
     graph: RecordedGraph
     sites: Sequence[call_sites.Site]
     constants: Sequence[np.generic]
-    stack: call_sites.Stack  # That caused the compile.
+    stack: call_sites.Stack  # Where the script caused the compile.
     operators: Counter[tuple[str, call_sites.Line]]
     streak: int = 0  # Recompiles from this stack that led up to it.
 
@@ -110,17 +110,15 @@ class Recompiles:
         constants: Sequence[np.generic],
         fixed: Sequence[int],
     ) -> Change | None:
-        """None for a graph like no recent one. `fixed` were constants in its last program."""
+        """None if no recent graph is similar. `fixed` lists the last program's constant scalars."""
         operators = Counter((n.call.name, s.line) for n, s in zip(graph.nodes, sites, strict=True))
         new = _Seen(graph, sites, constants, call_sites.stack(), operators)
         nearest = max(reversed(self._history), key=lambda old: _likeness(old, new), default=None)
-        change = None
-        if nearest:
-            # A loop of a varying length changes how often each line runs, but not which lines do.
-            is_like = (
-                _likeness(nearest, new)[0] >= 0.5 or nearest.operators.keys() == operators.keys()
-            )
-            change = _difference(nearest, new, fixed) if is_like else None
+        # A loop of a varying length changes how often each line runs, but not which lines do.
+        is_similar = nearest and (
+            _likeness(nearest, new)[0] >= 0.5 or nearest.operators.keys() == operators.keys()
+        )
+        change = _difference(nearest, new, fixed) if nearest and is_similar else None
         if change:
             streak = max((old.streak for old in self._history if old.stack == new.stack), default=0)
             new = new._replace(streak=streak + 1)

@@ -1,5 +1,6 @@
 """Compiles a program in plainer ways if the usual one fails, so that the job can go on."""
 
+import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -19,14 +20,12 @@ class Retry(NamedTuple):
 def after(
     failure: Exception, platform: Platform, lower: Callable[[], Lowered], options: Options
 ) -> tuple[Compiled, Retry]:
-    """Gives up as little as it can. If nothing helps, it raises `failure`."""
+    """Retries with plainer options, then with portable lowerings too, then raises `failure`."""
     cause = f"{type(failure).__name__}: {failure}".splitlines()[0][:_MAX_CAUSE_LENGTH]
     if plainer := platform.plainer_options:
-        try:
-            remedy = " ".join(f"--{name}={value}".lower() for name, value in plainer.items())
+        remedy = " ".join(f"--{name}={value}".lower() for name, value in plainer.items())
+        with contextlib.suppress(Exception):
             return lower().compile({**options, **plainer}), Retry(cause, remedy)
-        except Exception:
-            pass
     try:
         with selection.retrying():
             executable = lower().compile({**options, **platform.plainest_options})

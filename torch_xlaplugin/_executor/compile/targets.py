@@ -3,7 +3,7 @@
 import copy
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +15,7 @@ from jax.stages import Compiled, Lowered, Wrapped
 
 from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._executor.compile import packed_buffers
+from torch_xlaplugin._executor.compile.packed_buffers import Step
 from torch_xlaplugin._lowering import numerics, selection
 from torch_xlaplugin._lowering.ir import sharding
 from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
@@ -23,7 +24,7 @@ from torch_xlaplugin._lowering.spmd import collectives, constraints, partitioner
 from torch_xlaplugin._runtime import client, peers, placements, world
 from torch_xlaplugin._runtime.messages import Message
 
-# Each would have a process wait for others that are compiling or running something else.
+# Each of these features would have a process wait for others that are busy with something else.
 RANKS_OPTIONS: dict[str, Any] = {
     "xla_gpu_shard_autotuning": False,
     "xla_gpu_enable_nccl_comm_splitting": False,
@@ -39,9 +40,6 @@ _SHARDED_OPTIONS: dict[str, Any] = {
 
 _COMMUNICATES = re.compile(r" (all-(reduce|gather|to-all)|reduce-scatter|collective-\w+)[-(]")
 
-# It takes the graph's inputs and then the packs of scalars. It gives the outputs and the status.
-Step = Callable[..., Sequence[jax.Array]]
-
 
 class Request(NamedTuple):
     """What an SPMD program depends on, besides its graph."""
@@ -52,7 +50,7 @@ class Request(NamedTuple):
 
 
 def request(launch: _C.Launch, inputs: list[Any]) -> Request:
-    """Also brings `inputs` to the present mesh."""
+    """Describes the launch's shardings. It first moves `inputs` to the current mesh, in place."""
     specs: list[Spec] = [()] * len(inputs)
     for index, value in enumerate(inputs):
         if hasattr(value, "sharding"):
@@ -84,7 +82,7 @@ class Target:
         self._sharding: jax.sharding.Sharding = SingleDeviceSharding(devices[0])
 
     def on(self, devices: Sequence[Any]) -> "Target":
-        """The same program for as many other devices."""
+        """The same target on an equal number of other devices."""
         moved = copy.copy(self)
         moved._place(devices)
         return moved
@@ -123,14 +121,14 @@ class Target:
         ]
 
     def announce(self, executable: Compiled) -> None:
-        """Comes just before each run."""
+        """Called just before each run. Checks that the other processes are in step."""
 
     def start(self, executable: Compiled, arguments: list[Any]) -> Any:
         return executable(*arguments)
 
 
 class Ranks(Target):
-    """It runs there too, but its collectives meet those in the other ranks' programs."""
+    """A program for this process's device, whose collectives meet those of the other ranks."""
 
     options = RANKS_OPTIONS
 
@@ -181,7 +179,7 @@ class Sharded(Target):
         self._communicates: bool | None = None
 
         def wanted(output: int) -> Spec | None:
-            """Its mark, or the last word on its value, or the spec of what it overwrites."""
+            """The output's mark, else its node's constraint, else the overwritten input's spec."""
             value = graph.outputs[output]
             result, node = graph.values[value], graph.nodes[graph.makers[value]]
             mark = placements.TABLE[request.marks[output]]

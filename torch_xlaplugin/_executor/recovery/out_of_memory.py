@@ -4,6 +4,7 @@ A run that fails for memory has already taken the buffers that it overwrites, on
 the need is compared with the free memory first.
 """
 
+import contextlib
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -57,7 +58,7 @@ def _overwritten(graph: RecordedGraph, value: int) -> int | None:
 
 
 def _failing_node(graph: RecordedGraph, free: int) -> int:
-    """Where eager's tensors would first have taken more than `free` bytes, or else the most."""
+    """The first node at which eager would need more than `free` bytes, or else its peak."""
     owners: dict[int, int] = {}  # For a view or a change in place, the value that has the memory.
     last_uses: dict[int, int] = {}
     for node in graph.nodes:
@@ -77,7 +78,7 @@ def _failing_node(graph: RecordedGraph, free: int) -> int:
 
 
 def _values_before(graph: RecordedGraph, end: int, outputs: Sequence[int]) -> dict[int, int]:
-    """By output, the value that its tensor had before node `end`, if that is no input."""
+    """Maps each output to its tensor's value before node `end`, unless that is an input."""
     found = {}
     for output in outputs:
         value: int | None = graph.outputs[output]
@@ -91,7 +92,7 @@ def _values_before(graph: RecordedGraph, end: int, outputs: Sequence[int]) -> di
 def _run(
     graph: RecordedGraph, launch: _C.Launch, outputs: Sequence[int], builds: Compiler
 ) -> Sequence[Any] | None:
-    """`graph` is a part of the launch's, and gives values for these of its outputs."""
+    """Runs `graph`, a prefix of the launch's graph that gives earlier values for `outputs`."""
     inputs, request = launch.inputs(), None
     if placements.is_sharded():
         whole = targets.request(launch, inputs)
@@ -118,14 +119,10 @@ def results_before(
     end = _failing_node(graph, free * len(_devices()))
     end = min([end, *(node.number for node in graph.collectives)])
     while wanted := _values_before(graph, end, outputs):
-        try:
-            with jax.enable_x64(True):
-                results = _run(
-                    graph.before(end, list(wanted.values())), launch, list(wanted), builds
-                )
-        except (RuntimeError, ValueError):  # It does not fit either, or a failed run took an input.
-            results = None
-        if results is not None:
-            return dict(zip(wanted, results, strict=True))
+        prefix = graph.before(end, list(wanted.values()))
+        # It may not fit either, or a failed run may have taken an input.
+        with contextlib.suppress(RuntimeError, ValueError), jax.enable_x64(True):
+            if results := _run(prefix, launch, list(wanted), builds):
+                return dict(zip(wanted, results, strict=True))
         end //= 2
     return {}

@@ -31,9 +31,9 @@ def spread(
 
 
 def spared(graph: RecordedGraph, launch: _C.Launch, inputs: list[Any]) -> dict[int, Any]:
-    """If an input with no value would reach any state, copies of all that the run overwrites.
+    """Copies all that the run overwrites, if a poisoned input would reach any of it.
 
-    A rank keeps nothing, since it would silently fall behind the others.
+    A run with collectives keeps nothing, since its rank would silently fall behind the others.
     """
     if not (graph.donated and not graph.collectives and (errors := launch.input_errors())):
         return {}

@@ -32,7 +32,7 @@ class ExecutionMode:
     def apply(self) -> None:
         """Starts the runtime, and takes the requested mode if this process can."""
         selection.disabled(), pipeline.disabled()  # A misspelt name raises now, not in a compile.
-        # Whoever wants programs dumped wants there to be some.
+        # Dumping needs programs, so it makes "compile" the default.
         dumps = settings.text("XLA_SAVE_TENSORS_FILE") or compiler.is_dumping()
         given = settings.text("XLA_EXECUTION") or ("compile" if dumps else "auto")
         wanted = self.requested or _checked(given, "XLA_EXECUTION")

@@ -1,4 +1,4 @@
-"""Python's part in the runs that have no program: their accounts, and operators that need one."""
+"""Python's part in interpreted runs: statistics, events, and operators that need a program."""
 
 import jax
 import numpy as np
@@ -10,7 +10,7 @@ from torch_xlaplugin._executor.tiering import policy
 
 
 def note(log: _C.OpLog, why: str) -> None:
-    """Of a segment whose calls have run at once."""
+    """Publishes the event of a segment whose calls were dispatched eagerly."""
     if events.listeners:
         values = {"operators": log.all.calls - log.recorded, "why": why}
         stack: call_sites.Stack = ()

@@ -93,7 +93,7 @@ def _result(
 
 
 def run(launch: _C.Launch, graph: RecordedGraph) -> list[jax.Array]:
-    """The outputs, on the device. The inputs must be finished and sound."""
+    """The outputs, on the device. The inputs must be finished and have no poison."""
     inputs = list(map(transfers.fetch, launch.inputs(), (spec.shape for spec in graph.inputs)))
     scalars = graph.constants(launch.scalars)
     values: list[np.ndarray] = []

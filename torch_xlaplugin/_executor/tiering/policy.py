@@ -54,7 +54,7 @@ class _Usage:
 
     runs: int = 0
     work_ns: int = 0
-    scalars: np.ndarray | None = None  # Those of an earlier run, which show which ones vary.
+    scalars: np.ndarray | None = None  # From an earlier run, to show which scalars vary.
     is_promoted: bool = False  # Its compile has been started, or would have been.
     has_failed: bool = False  # Its compile has failed, so it stays interpreted.
 
@@ -87,7 +87,7 @@ class Policy:
         self._restart(is_repeatable=False)
 
     def _restart(self, is_repeatable: bool) -> None:
-        """What follows is compiled just as it would be in a new process."""
+        """Forgets all usage, so that later work is compiled just as in a new process."""
         self._is_repeatable = is_repeatable  # Whether `cudnn.deterministic` is set.
         self._usages: OrderedDict[int | bytes, _Usage] = OrderedDict()
         self._paid: deque[int] = deque(maxlen=8)  # The sizes of traces that await their graph.
@@ -105,7 +105,7 @@ class Policy:
         self._reason_never_to_compile()
 
     def skip_to_programs(self) -> None:
-        """For a script that waits for all compiles."""
+        """Ends the interpreting of graphs that are being compiled, since the script now waits."""
         self._switches.clear()
 
     def _is_before_switch(self, key: bytes) -> bool:
@@ -223,9 +223,8 @@ class Policy:
             earlier = before.get(_identity(segment))
             if isinstance(segment, _C.Launch):
                 if not is_partial:
-                    self._compile(
-                        segment, earlier.scalars if isinstance(earlier, _C.Launch) else None
-                    )
+                    seen = earlier.scalars if isinstance(earlier, _C.Launch) else None
+                    self._compile(segment, seen)
                 continue
             self._promote(segment, segment.all)
             if not is_partial and (launch := _retraced(segment)):

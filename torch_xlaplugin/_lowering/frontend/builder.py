@@ -23,6 +23,7 @@ from torch_xlaplugin._lowering.ir.call import (
     fit,
     is_deterministic,
 )
+from torch_xlaplugin._lowering.ir.recorded import COLLECTIVE
 from torch_xlaplugin._lowering.ir.specs import (
     JAX_DTYPES,
     Argument,
@@ -70,13 +71,11 @@ def _decomposed(op: OpOverload, arguments: Arguments, layouts: list[Returned] | 
 
 
 def _variant(op: OpOverload, arguments: Arguments) -> tuple[Body, list[Returned] | None]:
-    """An in-place or `out=` operator writes the results of its functional twin."""
+    """An in-place or `out=` operator writes the results of its functional variant."""
     functional = schemas.functional_of(op)
     assert functional is not None
     inner, layouts = _body(functional, schemas.functional_arguments(op, arguments))
-    pairs = list(zip(op._schema.arguments, arguments, strict=True))
-    targets = list(leaves([value for argument, value in pairs if argument.is_write]))
-    is_out = any(argument.is_out for argument in op._schema.arguments)
+    targets = list(leaves(schemas.written(op, arguments)))
 
     # Elementwise and structured kernels lay out an `out=` tensor. The others just resize it.
     structured = has_kernel(functional, "CompositeExplicitAutogradNonFunctional")
@@ -87,7 +86,7 @@ def _variant(op: OpOverload, arguments: Arguments) -> tuple[Body, list[Returned]
             raise Objection
         if target.shape == result.shape:
             return Write(target.index, target)
-        if not is_out:
+        if not schemas.has_out(op):
             raise Objection
         like = result if picks_strides else Layout.contiguous(result.shape, target.dtype)
         resized = Layout(like.shape, like.strides, target.dtype)
@@ -148,8 +147,7 @@ def _foreach(op: OpOverload, arguments: Arguments) -> Body:
                 [values.operands[operands[index]] for index in call.reads],
                 [values.scalars[index] for index in scalars],
             )
-            for check, failed in zip(call.checks, failures, strict=True):
-                checks.forward(check, failed)
+            checks.forward_all(call.checks, failures)
             returns += call.returns
             writes += [write._replace(operand=operands[write.operand]) for write in call.writes]
             arrays += results
@@ -182,7 +180,7 @@ def _body(op: OpOverload, arguments: Arguments) -> tuple[Body, list[Returned] | 
             return _foreach(op, arguments), None
         if schemas.functional_of(op):
             return _variant(op, arguments)
-        if not decompositions.exists(op) or any(a.is_out for a in op._schema.arguments):
+        if not decompositions.exists(op) or schemas.has_out(op):
             raise NotLowerable(f"{op} has no lowering")
     layouts = infer(op, arguments)
     _check_dtypes(layouts)
@@ -201,12 +199,12 @@ def call_of(
     precision = handwritten.current_precision() if uses_precision(op) else None
     modes = torch.get_default_dtype(), precision, is_deterministic(op._schema.name)
     key = op, repr(arguments), repr(layouts), modes
-    # Nearly every schedule changes the learning rate, and to find that out would cost a compile.
-    rates = [v for a, v in zip(op._schema.arguments, arguments, strict=True) if a.name == "lr"]
     if known := _calls.get(key):
         return known
+    # Nearly every schedule changes the learning rate, and to find that out would cost a compile.
+    rates = [schemas.named(op, arguments).get("lr")]
     call = Call(op._schema.name, arguments, body, rates)
-    if op.namespace == "aten" or op.name() == "xlaplugin::collective":
+    if op.namespace == "aten" or op.name() == COLLECTIVE:
         call.built_from = repr(key)
     return _calls.setdefault(key, call)
 

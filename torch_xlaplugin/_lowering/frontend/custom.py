@@ -12,7 +12,7 @@ from torch_xlaplugin._lowering.frontend.registry import LOWERINGS, F, has_kernel
 
 
 def _overload(operator: Any) -> OpOverload:
-    operator = getattr(operator, "_opoverload", operator)  # Of a `torch.library.custom_op`.
+    operator = getattr(operator, "_opoverload", operator)  # Unwraps a `torch.library.custom_op`.
     if isinstance(operator, OpOverloadPacket) and len(names := operator.overloads()) == 1:
         operator = getattr(operator, names[0])
     if not isinstance(operator, OpOverload):
@@ -32,7 +32,7 @@ def _by_fake_kernel(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     try:
         return op(*args, **kwargs)
     except Exception as error:
-        # There may be none. The lowering then gives the shapes, or says what is wrong.
+        # There may be no fake kernel. The lowering then gives the shapes, or says what is wrong.
         raise NotImplementedError from error
 
 
@@ -55,7 +55,7 @@ def register_lowering(operator: Any) -> Callable[[F], F]:
                 *(given[name] for name in names), **{name: given[name] for name in options}
             )
 
-        # Without the user's annotations and keywords, which would have meanings here.
+        # Hide the user's annotations and keyword-only parameters, which `lowers` would interpret.
         parameters = [
             inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD)
             for name in names + options

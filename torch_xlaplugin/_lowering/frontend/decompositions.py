@@ -12,13 +12,7 @@ from torch_xlaplugin._lowering.frontend import schemas
 from torch_xlaplugin._lowering.frontend.registry import DECOMPOSITIONS, has_kernel
 from torch_xlaplugin._lowering.frontend.tracing import trace
 from torch_xlaplugin._lowering.ir.call import Body
-from torch_xlaplugin._lowering.ir.specs import (
-    Arguments,
-    NotLowerable,
-    Operand,
-    Returned,
-    leaves,
-)
+from torch_xlaplugin._lowering.ir.specs import Arguments, NotLowerable, Operand, Returned, leaves
 
 # Composite by registration, but their kernels go through the data pointer.
 _CPU_CODE = frozenset(
@@ -51,10 +45,8 @@ def exists(op: OpOverload) -> bool:
 
 
 def body(op: OpOverload, arguments: Arguments, layouts: list[Returned] | None) -> Body:
-    """From the first decomposition whose operators all have lowerings."""
-    pairs = zip(op._schema.arguments, arguments, strict=True)
-    changed = leaves([value for argument, value in pairs if argument.is_write])
-    written = [item for item in changed if isinstance(item, Operand)]
+    """Traces the first decomposition whose operators all have lowerings."""
+    written = [item for item in leaves(schemas.written(op, arguments)) if isinstance(item, Operand)]
 
     def apply(decomposition: Callable[..., Any], values: list[Any]) -> list[Any]:
         result = schemas.invoke(decomposition, op, values)

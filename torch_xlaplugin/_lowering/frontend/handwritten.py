@@ -31,8 +31,7 @@ _UNUSED = schemas.OPTIONS | {"generator"}
 
 
 def current_precision() -> Precision:
-    """CUDA's flags rule on every platform. XLA:CPU computes in full float32 either way."""
-
+    """Follows torch's CUDA flags on every platform. XLA:CPU always computes in full float32."""
     flag = torch._C._get_fp32_precision_getter
     # "medium" allows bfloat16 passes, which a TPU has. A GPU's fastest is TF32 either way.
     is_medium = flag("mkldnn", "matmul") == "bf16"
@@ -137,13 +136,8 @@ def _collect(lowering: Lowering, given: dict[str, Any], layouts: Any, result: An
 
 
 def _run(
-    lowering: Lowering,
-    arguments: Arguments,
-    layouts: list[Returned] | None,
-    precision: Precision,
-    values: Values,
+    lowering: Lowering, given: dict[str, Any], layouts: Any, precision: Precision, values: Values
 ) -> Results:
-    given = schemas.named(lowering.op, arguments)
     if unbound := given.keys() - lowering.parameters.keys() - _UNUSED:
         raise TypeError(f"The lowering of {lowering.op} does not take {sorted(unbound)}")
     fresh = [item for item in leaves(layouts) if isinstance(item, Layout)]
@@ -168,4 +162,5 @@ def _run(
 
 
 def body(lowering: Lowering, arguments: Arguments, layouts: list[Returned] | None) -> Body:
-    return functools.partial(_run, lowering, arguments, layouts, current_precision())
+    given = schemas.named(lowering.op, arguments)
+    return functools.partial(_run, lowering, given, layouts, current_precision())

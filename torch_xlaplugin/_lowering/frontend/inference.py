@@ -26,7 +26,7 @@ from torch_xlaplugin._lowering.ir.specs import (
 _MAX_PROBED_ELEMENTS = 1 << 15
 _MAX_ELEMENTS_OF_USUAL_DTYPES = 1 << 20
 _MAX_ELEMENTS_OF_OTHER_DTYPES = 1 << 25
-_PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "vdot"})
+_MATMULS = frozenset({"mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "vdot"})
 _HALVES = (torch.float16, torch.bfloat16)
 
 # Some CPU kernels trust their indices, so made-up data must be in range: 0 for an argument with
@@ -37,7 +37,7 @@ _accepted: set[tuple[OpOverload, str]] = set()
 
 
 class Objection(Exception):  # noqa: N818 (a verdict, which users never see)
-    """The arguments look wrong. The CPU kernel has the last word, and words the error."""
+    """The arguments look wrong. The CPU kernel decides, and supplies the error message."""
 
 
 def stand_ins(arguments: Arguments, device: str, make: Any = None) -> list[Any]:
@@ -74,7 +74,7 @@ def is_plain(op: OpOverload) -> bool:
     """Whether the CPU kernel's checks see only dtypes, and which sizes are equal."""
     op = schemas.functional_of(op) or op
     tagged = torch.Tag.pointwise in op.tags or torch.Tag.reduction in op.tags
-    return tagged or schemas.base_name(op) in _PRODUCTS
+    return tagged or schemas.base_name(op) in _MATMULS
 
 
 def _probe(op: OpOverload, arguments: Arguments, sizes: dict[int, int]) -> Exception | None:
@@ -109,11 +109,14 @@ def _elements(shapes: list[tuple[int, ...]], sizes: dict[int, int]) -> int:
 
 
 def _fewer_rows(op: OpOverload, arguments: Arguments) -> dict[int, int]:
-    """A size that only ever comes first is a batch. Others may be tied in ways no kernel checks."""
+    """Maps large batch sizes to small ones. A batch size is one that only occurs in dimension 0.
+
+    Other sizes may depend on each other in ways that no kernel checks.
+    """
     flat = list(leaves(arguments))
     shapes = [item.shape for item in flat if isinstance(item, Layout) and item.shape]
     tied = {size for shape in shapes for size in shape[1:]} | {n for n in flat if type(n) is int}
-    # A vector may be one of weights or statistics, which goes with a product of other sizes.
+    # A vector may hold weights or statistics, whose length is a product of other sizes.
     batches = sorted({s[0] for s in shapes if len(s) > 1 or len(s) == max(map(len, shapes))} - tied)
     sizes = {size: rank + 2 for rank, size in enumerate(size for size in batches if size > 64)}
 
@@ -141,7 +144,7 @@ def _kinds(item: Argument) -> Any:
 
 
 def refusal(op: OpOverload, arguments: Arguments, results: Any = None) -> Exception | None:
-    """The error of the CPU kernel on made-up data: Meta accepts much that eager refuses.
+    """The error that the CPU kernel raises on made-up data. Meta accepts much that eager refuses.
 
     With the `results` of a call that looks right, this is cheap. Large operands are shrunk where
     that is safe, and a large call is trusted once one with its dtypes and options has passed.

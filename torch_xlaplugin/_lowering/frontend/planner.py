@@ -40,7 +40,8 @@ _MAY_OVERLAP = frozenset(
 
 _FUSED_STEP = re.compile("_fused_(adamw?|sgd|adagrad)_")
 
-# A model may well use two values of an option, and a node is quicker to record than its parts.
+# How many values of a float argument become constants before its operator is decomposed at each
+# call instead. A model may well use two, and one node is quicker to record than several.
 _MAX_BAKED = 2
 _MAX_REMEMBERED = 1 << 14
 _baked: dict[tuple[OpOverload, str], set[str]] = {}
@@ -71,12 +72,12 @@ class Policy(NamedTuple):
 
 
 def _is_recorded_anyway(op: OpOverload) -> bool:
-    """Those of ATen's operators that only the dispatcher's fallback catches are views."""
+    """An ATen operator that reaches only the dispatcher's fallback is a view."""
     return has_kernel(op, "PrivateUse1") if op.namespace == "aten" else schemas.is_plain_kernel(op)
 
 
 def _dispatch(op: OpOverload) -> int:
-    """As `Policy::Dispatch` numbers them."""
+    """Returns a value of `Policy::Dispatch`, in csrc/aten/plan.h."""
     if op.namespace == "xlaplugin":
         return 2 if schemas.base_name(op) != "barrier" else 1
     lowering = LOWERINGS.get(builder.lowered_by(op))
@@ -95,7 +96,7 @@ def policy(op: OpOverload) -> Policy:
     slots = exact = 0
     if lowering:
         # A factory's numbers decide its shape, and floats and ints have ranges that eager checks.
-        # Fused optimizers are spared, since their learning rate changes at every step.
+        # Fused optimizers are exempt, since their learning rate changes at every step.
         is_factory = not any("Tensor" in str(a.type) and not a.is_out for a in arguments)
         sized = any(argument.name == "size" for argument in arguments) or len(arguments) < 2
         fused = schemas.base_name(op).startswith("_fused_")
@@ -104,24 +105,25 @@ def policy(op: OpOverload) -> Policy:
             checked = str(argument.type) in ("float", "int", "Optional[int]") and not fused
             ranged = is_factory and not sized and schemas.base_name(op) != "scalar_tensor"
             exact |= (name in lowering.annotated(Scalar) and (checked or ranged)) << index
-    pointwise = torch.Tag.pointwise in op.tags
     # Batch norm's forward kernels update these, which few of their schemas admit.
     hidden = () if "backward" in op.name() else ("running_mean", "running_var")
-    writes = sum((a.is_write or a.name in hidden) << index for index, a in enumerate(arguments))
-    overwrites = schemas.base_name(op) in ("copy_", "fill_", "zero_")
-    precision = builder.uses_precision(op)
-    communicates = op.name() == "xlaplugin::collective"
-    steps = bool(_FUSED_STEP.fullmatch(schemas.base_name(op)))
-    traits = precision, pointwise, bool(by_element), writes, overwrites, communicates, steps
-    return Policy(slots, exact, *traits, _dispatch(op))
+    return Policy(
+        slots,
+        exact,
+        precision=builder.uses_precision(op),
+        pointwise=torch.Tag.pointwise in op.tags,
+        foreach=bool(by_element),
+        writes=sum((a.is_write or a.name in hidden) << index for index, a in enumerate(arguments)),
+        overwrites=schemas.base_name(op) in ("copy_", "fill_", "zero_"),
+        communicates=op.name() == "xlaplugin::collective",
+        steps_parameters=bool(_FUSED_STEP.fullmatch(schemas.base_name(op))),
+        dispatch=_dispatch(op),
+    )
 
 
-def _write_back(op: OpOverload, kernel: Callable[..., Any], arguments: list[Any]) -> Any:
-    functional = schemas.functional_of(op)
-    assert functional is not None
+def _write_back(op: OpOverload, functional: OpOverload, kernel: Any, arguments: list[Any]) -> Any:
     result = schemas.invoke(kernel, functional, schemas.functional_arguments(op, arguments))
-    pairs = zip(op._schema.arguments, arguments, strict=True)
-    targets = [value for argument, value in pairs if argument.is_write]
+    targets = schemas.written(op, arguments)
     for target, value in zip(targets, schemas.as_returns(functional, result), strict=True):
         if target.dtype != value.dtype:
             raise RuntimeError(f"{op} expected an output of {value.dtype}, not {target.dtype}")
@@ -130,10 +132,10 @@ def _write_back(op: OpOverload, kernel: Callable[..., Any], arguments: list[Any]
 
 
 def _bound(op: OpOverload, target: OpOverload, kernel: Any) -> Kernel:
-    """`kernel` does the work of `target`, which is `op` or its functional twin."""
+    """`kernel` does the work of `target`, which is `op` or its functional variant."""
     if target is op:
         return functools.partial(schemas.invoke, kernel, op)
-    return functools.partial(_write_back, op, kernel)
+    return functools.partial(_write_back, op, target, kernel)
 
 
 def _rewrite(op: OpOverload, arguments: Arguments) -> Kernel | None:
@@ -172,13 +174,11 @@ def _keeps_changing(op: OpOverload, arguments: Arguments) -> bool:
 def _unbaked(op: OpOverload, arguments: Arguments) -> Kernel | None:
     """Runs a decomposition at each call, since the operators in it take numbers as inputs."""
     target = schemas.functional_of(op) or op
-    if target._schema.is_mutable:
+    if target._schema.is_mutable or target in LOWERINGS:
+        return None
+    if not _keeps_changing(op, arguments) or target not in decompositions.PROVEN:
         return None
     given = arguments if target is op else schemas.functional_arguments(op, arguments)
-    if target in LOWERINGS or not _keeps_changing(op, arguments):
-        return None
-    if target not in decompositions.PROVEN:
-        return None
     try:
         found = inference.infer(target, given)
     except inference.Objection:
@@ -249,7 +249,7 @@ def _fault(op: OpOverload, error: Exception) -> str:
 
 
 def plan_after_run(op: OpOverload, arguments: Arguments, kernel_call: KernelCall) -> Plan:
-    """For a call that the CPU's kernel has taken. With no plan, it goes on running there."""
+    """Plans a call that the CPU's kernel has already run. With no plan, it keeps running there."""
     try:
         answer = plan(op, arguments, kernel_call, probes=False)
     except Exception as error:
@@ -269,7 +269,7 @@ def plan(
         return functools.partial(schemas.invoke, one_by_one, op)
     _check_operands(op, arguments)
     if _C.is_tracing():
-        # Raising leaves nothing in the memo: outside this capture the verdict may differ.
+        # Raising leaves nothing in the memo: outside of tracing the answer may differ.
         return builder.build(op, arguments)
 
     if kernel := _unbaked(op, arguments):
@@ -289,7 +289,7 @@ def plan(
         refusal = probe(op, arguments)
     except Exception as error:
         if lowering and op.namespace not in ("aten", "xlaplugin"):
-            raise  # A user's own, who wants to hear of it.
+            raise  # The lowering is the user's, who needs to see its error.
         _log.debug("The lowering of %s failed", op, exc_info=True)
         refusal = probe(op, arguments) if inference.is_plain(op) else None
         if not refusal:

@@ -11,8 +11,8 @@ keyword-only parameters are filled in on request:
     out        shape and dtype of the result, or a list of them if there are several
     given      the arguments as `Operand`s and `Number`s, by parameter name: these have strides
     rng        a fresh `jax.random` key
-    seed       the int64 of which that key would be made
-    precision  the `Precision` that torch's flags ask of float32 products
+    seed       the int64 from which that key would be made
+    precision  the `Precision` that torch's flags ask of float32 matmuls and convolutions
 
 A lowering raises `NotLowerable` for arguments that it leaves to the decompositions or the CPU.
 """
@@ -63,7 +63,7 @@ class Lowering:
 
     @cached_property
     def parameters(self) -> dict[str, inspect.Parameter]:
-        """By the name of the schema's argument. Positional ones may be named differently."""
+        """The function's parameters, by the schema's names. Positional ones match by position."""
         own = inspect.signature(self.function).parameters
         positional = [p for p in own.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
         arguments = self.op._schema.arguments
@@ -143,7 +143,7 @@ def lowers(
     It is also for operators that have no CPU kernel to ask.
 
     A forward pass may be interpreted and its backward compiled, or the reverse. `like_cpu=False` is
-    for a pair that hands over something else than the CPU's kernels do, and so is always compiled.
+    for a pair whose saved tensors differ from those of the CPU's kernels, so it is always compiled.
     """
 
     def entry(op: OpOverload, function: Callable[..., Any]) -> Lowering:

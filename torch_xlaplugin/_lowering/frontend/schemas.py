@@ -27,6 +27,15 @@ def named(op: OpOverload, arguments: Arguments) -> dict[str, Any]:
     return dict(zip((argument.name for argument in op._schema.arguments), arguments, strict=True))
 
 
+def written(op: OpOverload, arguments: Arguments) -> list[Any]:
+    """The arguments that `op` writes to."""
+    return [value for a, value in zip(op._schema.arguments, arguments, strict=True) if a.is_write]
+
+
+def has_out(op: OpOverload) -> bool:
+    return any(argument.is_out for argument in op._schema.arguments)
+
+
 def as_returns(op: OpOverload, result: Any) -> list[Any]:
     """What `op` gave, as one item for each return value of its schema."""
     count = len(op._schema.returns)
@@ -58,21 +67,21 @@ def _inputs(op: OpOverload) -> list[tuple[str, str]]:
 @cache
 def functional_of(op: OpOverload) -> OpOverload | None:
     """The operator whose results an in-place or `out=` operator writes to its arguments."""
-    written = [argument for argument in op._schema.arguments if argument.is_write]
+    targets = [argument for argument in op._schema.arguments if argument.is_write]
     name = base_name(op)
-    if not written:
+    if not targets:
         return None
-    if all(argument.is_out for argument in written):
+    if all(argument.is_out for argument in targets):
         names = [name]
-    elif len(written) == 1 and name.startswith("__i"):
+    elif len(targets) == 1 and name.startswith("__i"):
         names = ["__" + name[3:]]
-    elif len(written) == 1 and name.endswith("_"):
+    elif len(targets) == 1 and name.endswith("_"):
         names = [name[:-1], name + "functional"]
     else:
         return None
     for candidate in (found for name in names for found in _dispatched(name)):
         schema = candidate._schema
-        same_results = len(schema.returns) == len(written) and not schema.is_mutable
+        same_results = len(schema.returns) == len(targets) and not schema.is_mutable
         if same_results and _inputs(candidate) == _inputs(op):
             return candidate
     return None
@@ -102,7 +111,7 @@ def element_of(op: OpOverload) -> OpOverload | None:
     """The operator that a `_foreach_` operator applies to each element of its lists."""
     name = base_name(op).removeprefix("_foreach_")
     stem = name.removesuffix("_")
-    if any(argument.is_out for argument in op._schema.arguments):
+    if has_out(op):
         return None
     name = _ELEMENT_NAMES.get(stem, stem) + name[len(stem) :]
     wanted = ["Tensor" in str(argument.type) for argument in op._schema.arguments]
@@ -111,7 +120,7 @@ def element_of(op: OpOverload) -> OpOverload | None:
         if (
             ["Tensor" in str(argument.type) for argument in arguments[: len(wanted)]] == wanted
             and all(argument.has_default_value() for argument in arguments[len(wanted) :])
-            and not any(argument.is_out for argument in arguments)
+            and not has_out(candidate)
         ):
             return candidate
     return None
@@ -129,7 +138,7 @@ _TYPES = re.compile(r"(Optional\[|List\[)*(Tensor|int|float|bool|number|str|Devi
 
 
 def is_plain_kernel(op: OpOverload) -> bool:
-    """Whether its CPU kernel is C++, and does nothing but give or change tensors."""
+    """Whether the operator's CPU kernel is C++, and only returns or changes tensors."""
     schema = op._schema
     name = op.name().replace("::", "/")
     return (

@@ -50,7 +50,7 @@ def placeholder(like: torch.Tensor, index: int) -> torch.Tensor:
 
 
 def named_checks(nodes: Iterable[Node]) -> list[checks.Check]:
-    """Their checks. Each message starts with the operator that makes the check."""
+    """The checks of `nodes`, with each message prefixed by the operator that makes the check."""
     return [
         check._replace(message=f"{node.call.name} {check.message}")
         if not check.message.startswith("aten::")
@@ -66,7 +66,7 @@ class Traced:
     def __init__(self, launch: _C.Launch, graph: RecordedGraph) -> None:
         self.graph, self.scalars = graph, graph.constants(launch.scalars)
         sources = {~index: source for index, source in enumerate(launch.inputs())}
-        # By the index of a placeholder, its value in the graph.
+        # Maps the index of a placeholder to its value in the graph.
         self.values = {s: value for value, s in sources.items() if isinstance(s, int)}
         self.constants = {value: s for value, s in sources.items() if not isinstance(s, int)}
 
@@ -134,8 +134,7 @@ def trace(
 
         known = {value: value_of(sources[index]) for index, value in traced.values.items()}
         arrays, failures = traced.emit(graph.nodes, graph.outputs, known, values.seed, {})
-        for check, failed in zip(found, failures, strict=True):
-            checks.forward(check, failed)
+        checks.forward_all(found, failures)
         return Results(returns, writes, arrays)
 
     return body

@@ -10,15 +10,13 @@ from jax import Array, lax
 from torch_xlaplugin._lowering.frontend.tracing import named_checks
 from torch_xlaplugin._lowering.higher_order.jax_kernels import Kernel
 from torch_xlaplugin._lowering.higher_order.subgraphs import (
-    SEED_STEP,
     Recording,
     Subgraph,
     UntraceableError,
     recorded,
 )
 from torch_xlaplugin._lowering.ir import checks
-
-Tensors = Sequence[torch.Tensor]
+from torch_xlaplugin._lowering.ir.graph import Emitted
 
 
 class _Part:
@@ -37,18 +35,15 @@ class _Part:
 
         self.subgraph, free = recorded(record)
         self.tensors = [*free, *self.subgraph.extras()]
-
-    @property
-    def results(self) -> list[Any]:
-        return list(map(self.subgraph.spec, self.subgraph.outputs))
+        self.results = list(map(self.subgraph.spec, self.subgraph.outputs))
 
 
 def _is_on_device(x: object) -> bool:
     return isinstance(x, torch.Tensor) and x.device.type == "xla"
 
 
-# From the operands and the number of a turn, the results and the failure flags of both parts.
-Emitter = Callable[[Sequence[Array], Any], tuple[list[Array], list[Array]]]
+# Takes the operands and the iteration number. Gives results, and the failure flags of both parts.
+Emitter = Callable[[Sequence[Array], Any], Emitted]
 
 
 def _record(
@@ -58,17 +53,15 @@ def _record(
     tensors = list(filter(_is_on_device, operands))
     subgraphs, count = [part.subgraph for part in parts], len(tensors)
     found = [named_checks(subgraph.checking) for subgraph in subgraphs]
+    middle = count + len(parts[0].tensors)
 
     def function(arrays: list[Array]) -> Sequence[Array]:
-        middle = count + len(subgraphs[0].free) + 2
-
         def emitter(index: int, own: list[Array]) -> Emitter:
-            def emit(given: Sequence[Array], turn: Any) -> tuple[list[Array], list[Array]]:
-                part, (*free, seed, numbers) = subgraphs[index], own
-                seed = seed + turn * SEED_STEP if part.graph.seeds else seed
+            def emit(given: Sequence[Array], iteration: Any) -> Emitted:
+                part, free, extras = subgraphs[index], own[:-2], own[-2:]
                 known = {part.values[i]: array for i, array in enumerate([*given, *free])}
-                outputs, flags = part.emit(
-                    part.graph.nodes, part.outputs, known, seed, part.variables(numbers)
+                outputs, flags = part.emit_iteration(
+                    part.graph.nodes, part.outputs, known, extras, iteration
                 )
                 passed = [jnp.bool(False)] * len(found[1 - index])
                 return outputs, [*passed, *flags] if index else [*flags, *passed]
@@ -77,8 +70,7 @@ def _record(
 
         emitters = emitter(0, arrays[count:middle]), emitter(1, arrays[middle:])
         outputs, flags = body(arrays[:count], *emitters)
-        for check, failed in zip([*found[0], *found[1]], flags, strict=True):
-            checks.forward(check, failed)
+        checks.forward_all([*found[0], *found[1]], flags)
         return outputs
 
     identity = repr((name, count, [subgraph.identity for subgraph in subgraphs])).encode()
@@ -111,16 +103,17 @@ def while_loop(condition: Any, update: Any, carried: Sequence[Any], fixed: Seque
         raise UntraceableError("it changes the shape or dtype of what it carries")
 
     def body(arrays: list[Array], goes_on: Emitter, once: Emitter) -> Any:
-        def tested(values: list[Array], earlier: list[Array] | None, turn: Array) -> Any:
-            (holds,), flags = goes_on([*values, *arrays[count:]], turn)
+        def tested(values: list[Array], earlier: list[Array] | None, number: Array) -> Any:
+            (holds,), flags = goes_on([*values, *arrays[count:]], number)
             flags = list(map(jnp.logical_or, flags, earlier)) if earlier else flags
             # After a failed check the values are wrong, and might never end the loop.
-            return (holds.reshape(()) != 0) & ~jnp.array(flags, bool).any(), values, flags, turn + 1
+            continues = (holds.reshape(()) != 0) & ~jnp.array(flags, bool).any()
+            return continues, values, flags, number + 1
 
-        def turn(state: Any) -> Any:
+        def iterate(state: Any) -> Any:
             return tested(*once([*state[1], *arrays[count:]], state[3]), state[3])
 
         start = tested(arrays[:count], None, jnp.int64(0))
-        return lax.while_loop(lambda state: state[0], turn, start)[1:3]
+        return lax.while_loop(lambda state: state[0], iterate, start)[1:3]
 
     return _record(b"while%d" % count, body, [test, step], operands)

@@ -23,8 +23,8 @@ _exported: set["Kernel"] = set()  # An exported graph holds only the id.
 class Kernel:
     """`function` takes a list of arrays, and gives arrays with the shapes and dtypes of `results`.
 
-    Kernels of equal `identity` are interchangeable, and share their programs. So it has to cover
-    all that `function` does. Being a hash of it, the id also suits the disk cache.
+    Kernels of equal `identity` are interchangeable, and share their programs. So `identity` must
+    describe all that `function` does. The id is its hash, and so is valid in the disk cache too.
     """
 
     def __init__(
@@ -36,6 +36,7 @@ class Kernel:
         self.function = function
         self.results = results
         self._id = int.from_bytes(hashlib.sha256(identity).digest()[:8], signed=True)
+        # Holding the registered kernel keeps the id valid for as long as this one lives.
         self._registered = _kernels.setdefault(self._id, self)
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -1,8 +1,8 @@
 """A function of xla tensors, recorded once, to be emitted inside a loop or a branch."""
 
-import collections
 import functools
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,31 +13,31 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._lowering.frontend.tracing import Traced, placeholder, tracing
-from torch_xlaplugin._lowering.ir.graph import Node
+from torch_xlaplugin._lowering.ir.graph import Emitted, Node
 from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
 from torch_xlaplugin._lowering.ir.specs import Layout
 
 _MAX_REMEMBERED = 256
-# Between the seeds of a loop's turns. An operator's seed differs from its function's in the low
-# bits, so a small step would give one operator the numbers that another had a turn earlier.
-SEED_STEP = 0x1E3779B97F4A7C15
+# The gap between the seeds of successive iterations. An operator's seed differs from its function's
+# in the low bits, so a small gap would give one operator the numbers that another had just before.
+_SEED_STEP = 0x1E3779B97F4A7C15
 
 
 class UntraceableError(ValueError):
-    """Its message continues a sentence about the function, which only Python can repeat."""
+    """The function can only run in Python. The message continues a sentence about the function."""
 
 
 def draw_seed() -> torch.Tensor:
-    """From the device's generator."""
+    """Draws a seed from the device's generator."""
     return torch.randint(2**63 - 1, (), device="xla")
 
 
 class Recording(TorchFunctionMode):
-    """While `run` is at work, each xla tensor from outside gives way to a placeholder."""
+    """During `run`, replaces each xla tensor from outside the function with a placeholder."""
 
     def __init__(self) -> None:
         self.placeholders: list[torch.Tensor] = []
-        self.free: dict[int, torch.Tensor] = {}  # Those from outside, by their placeholder's index.
+        self.free: dict[int, torch.Tensor] = {}  # Tensors from outside, by placeholder index.
         self._indices: dict[int, int] = {}
 
     def placeholder(self, like: torch.Tensor, requires_grad: bool = False) -> torch.Tensor:
@@ -78,15 +78,14 @@ class Recording(TorchFunctionMode):
 
 
 def recorded(record: Callable[[Recording], "Subgraph"]) -> tuple["Subgraph", list[torch.Tensor]]:
-    """Also gives the tensors from outside, in the order of their placeholders."""
+    """Returns the subgraph and its tensors from outside, in the order of their placeholders."""
     with tracing():
         subgraph = record(recording := Recording())
-    subgraph.free = list(recording.free)
     return subgraph, list(recording.free.values())
 
 
 def check_leaves(results: Iterable[torch.Tensor]) -> None:
-    """An `autograd.Function` gets its arguments unseen, and would send their gradients astray."""
+    """Refuses outside tensors passed to an `autograd.Function`, which `Recording` cannot see."""
     pending: list[Any] = [x.grad_fn for x in results]
     seen: set[Any] = {None}
     while pending:
@@ -99,24 +98,17 @@ def check_leaves(results: Iterable[torch.Tensor]) -> None:
 
 
 # By key: the graph, its first scalars, and which of them have been seen to change.
-_known: collections.OrderedDict[bytes, tuple[RecordedGraph, np.ndarray, np.ndarray]] = (
-    collections.OrderedDict()
-)
+_known: OrderedDict[bytes, tuple[RecordedGraph, np.ndarray, np.ndarray]] = OrderedDict()
 
 
 class Subgraph(Traced):
     """Holds no tensor. Whoever emits it passes the arrays of its `extras`."""
 
-    free: list[int]
-
     def __init__(self, launch: _C.Launch, placeholders: Sequence[ShapeDtypeStruct]) -> None:
         """The launch's last outputs are the placeholders as the function has left them."""
         self._bits = bits = launch.scalars
-        graph, first, varies = _known.pop(launch.key, None) or (
-            RecordedGraph(launch),
-            bits,
-            bits != bits,
-        )
+        earlier = _known.pop(launch.key, None)
+        graph, first, varies = earlier or (RecordedGraph(launch), bits, bits != bits)
         self._varies = varies | (bits != first)
         _known[launch.key] = graph, first, self._varies
         if len(_known) > _MAX_REMEMBERED:
@@ -143,7 +135,7 @@ class Subgraph(Traced):
         return self.graph.values[value] if value >= 0 else self._inputs[value]
 
     def extras(self) -> list[torch.Tensor]:
-        """A seed, and the numbers that change. A blank stands for one that it has no use for."""
+        """A seed, and the numbers that change. A dummy tensor replaces one that is unused."""
         blank = torch.empty((), dtype=torch.int64, device="xla")
         numbers = torch.from_numpy(self._bits[self._varies])
         return [
@@ -166,9 +158,19 @@ class Subgraph(Traced):
                 wanted.update(node.operands)
         return found[::-1]
 
-    def variables(self, numbers: Array) -> dict[int, Array]:
-        """The scalars that change, from the second of the `extras`."""
-        return {
+    def emit_iteration(
+        self,
+        nodes: Sequence[Node],
+        outputs: Sequence[int],
+        known: Mapping[int, Array],
+        extras: Sequence[Array],
+        iteration: Array | int,
+    ) -> Emitted:
+        seed, numbers = extras
+        if self.graph.seeds:
+            seed += iteration * _SEED_STEP
+        variables = {
             index: lax.bitcast_convert_type(numbers[place], self.graph.scalars[index])
             for place, index in enumerate(np.flatnonzero(self._varies).tolist())
         }
+        return self.emit(nodes, outputs, known, seed, variables)

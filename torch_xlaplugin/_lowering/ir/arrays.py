@@ -1,4 +1,4 @@
-"""Between NumPy arrays and tensors, also in the dtypes that `Tensor.numpy` refuses."""
+"""Converts between NumPy arrays and tensors, even in dtypes that `Tensor.numpy` refuses."""
 
 from collections.abc import Iterable
 
@@ -28,7 +28,7 @@ def to_host(tensor: torch.Tensor) -> np.ndarray:
 
 
 def require_xla(name: str, tensors: Iterable[object], error: type[Exception] = TypeError) -> None:
-    """`name` is what the caller knows the function by."""
+    """Raises unless all are xla tensors. `name` is the public function's, for the message."""
     for tensor in tensors:
         if not isinstance(tensor, torch.Tensor):
             raise error(f"{name} takes xla tensors, but got {type(tensor).__name__}.")

@@ -36,7 +36,7 @@ class Rule(NamedTuple):
 
 
 def _with_a_rule(function: Callable[..., Array]) -> Callable[..., Array]:
-    """For lowerings to call. `_Builder.named` finds it in a jaxpr by its name."""
+    """Jits a helper for lowerings, under a name by which `_Builder.named` finds it in a jaxpr."""
     function.__name__ = f"bounds.{function.__name__}"
     return jax.jit(function)
 
@@ -100,11 +100,11 @@ def _is_double(var: Any) -> bool:
 
 
 class _Builder:
-    """Each method gives a register."""
+    """Builds a rule. Its methods append instructions, and return the registers of the results."""
 
     def __init__(self) -> None:
         self.instructions: list[tuple[int, int, int]] = []
-        # For each register, the operands whose elements it holds as they are. None if it computes.
+        # For each register, the operands whose elements it holds unchanged. None if it is computed.
         self.sources: list[frozenset[int] | None] = []
         self.unknown = self.constant(_LOWEST, _HIGHEST, None)
         self.boolean = self.constant(0, 1, None)
@@ -115,7 +115,7 @@ class _Builder:
         return len(self.instructions) - 1
 
     def constant(self, low: Any, high: Any, sources: frozenset[int] | None = frozenset()) -> int:
-        if not isinstance(low, int) or not isinstance(high, int):  # A size that is left open.
+        if not isinstance(low, int) or not isinstance(high, int):  # A dynamic size.
             return self.unknown
         return self.add(Op.CONSTANT, low, max(low, high), sources)
 
@@ -132,7 +132,7 @@ class _Builder:
         return self.add(Op.MULTIPLY, register, self.constant(low, high))
 
     def fitted(self, register: int, var: Any) -> int:
-        """What does not fit its dtype wraps around."""
+        """Accounts for values that overflow the dtype of `var` and wrap around."""
         if register == self.unknown or var.aval.dtype == np.int64:
             return register
         limits = np.iinfo(var.aval.dtype)
@@ -234,7 +234,7 @@ class _Builder:
 
 
 def rule_of(closed: ClosedJaxpr, operands: int, results: int) -> Rule | None:
-    """The jaxpr takes operands, scalars and a seed. It gives results, and then a flag a check."""
+    """The jaxpr takes operands, scalars and a seed. It gives results, then one flag per check."""
     outvars = closed.jaxpr.outvars
     if len(outvars) == results and not any(map(_is_integer, outvars)):
         return None

@@ -39,12 +39,12 @@ _needed: ContextVar[list[object]] = ContextVar("needed")
 
 
 def keep_alive(value: object) -> None:
-    """For a lowering that will look `value` up again whenever its call is traced."""
+    """Makes the `Call` being traced hold `value`, which its lowering needs at each retrace."""
     _needed.get().append(value)
 
 
 def is_deterministic(name: str) -> bool:
-    """Whether torch's flags ask that of this operator."""
+    """Whether torch's flags require this operator to be deterministic."""
     if torch.are_deterministic_algorithms_enabled():
         return True
     return torch.backends.cudnn.deterministic and bool(_MAY_CONVOLVE.search(name))
@@ -99,7 +99,7 @@ class Call:
     writes: list[Write]
     checks: list[checks.Check]
     computes = True  # Unlike an `Access`, which only moves values.
-    built_from: str | None = None  # For an operator that no user's code has a part in.
+    built_from: str | None = None  # For the disk cache's key. None if a user's code is involved.
     _original: "Call"
     _variant = ""  # See `unchecked` and `flagged`.
 
@@ -168,32 +168,32 @@ class Call:
 
     @property
     def with_all_operands(self) -> "Call":
-        """For the interpreter: ATen's kernel may need what the lowering works out for itself."""
+        """A copy for the interpreter, since ATen's kernel may read operands that we do not."""
         return self if self.has_all_operands else self._reading_all
 
-    def _twin(self, **changes: Any) -> "Call":
-        twin = copy.copy(self)
+    def _copy(self, **changes: Any) -> "Call":
+        other = copy.copy(self)
         for cached in "_reading_all", "unchecked", "flagged":
-            vars(twin).pop(cached, None)
-        # Holding the original keeps the ids of both for equal calls.
-        vars(twin).update(changes, id=next(_ids), _original=self)
-        return twin
+            vars(other).pop(cached, None)
+        # Keep the original alive, so that equal calls go on getting the same ids.
+        vars(other).update(changes, id=next(_ids), _original=self)
+        return other
 
     @functools.cached_property
     def _reading_all(self) -> "Call":
         unread = {write.operand for write in self.writes} - {*self.reads}
         reads = [i for i in range(len(self._operands)) if i not in unread]
-        return self._twin(reads=reads, operands=[self._operands[i] for i in reads])
+        return self._copy(reads=reads, operands=[self._operands[i] for i in reads])
 
     @functools.cached_property
     def unchecked(self) -> "Call":
-        """For operands that are known to pass the checks."""
-        return self._twin(_variant="unchecked", checks=[])
+        """A copy with no checks, for operands that are known to pass them."""
+        return self._copy(_variant="unchecked", checks=[])
 
     @functools.cached_property
     def flagged(self) -> "Call":
-        """With one more result: whether any of the checks has failed."""
-        return self._twin(_variant="flagged", results=[*self.results, FLAG])
+        """A copy with one more result: whether any of the checks has failed."""
+        return self._copy(_variant="flagged", results=[*self.results, FLAG])
 
     def emit(self, operands: Sequence[Array], scalars: Scalars) -> tuple[list[Array], list[Array]]:
         """The results and the failure flags, from the operands in `reads` and the scalars."""

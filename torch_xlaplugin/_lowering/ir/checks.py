@@ -3,7 +3,7 @@
 The recorder leaves out those that `bounds.py` can decide at the call.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -45,6 +45,10 @@ def forward(check: Check, failed: Array) -> None:
     _collected.get().append((check, failed))
 
 
+def forward_all(found: Iterable[Check], failures: Iterable[Array]) -> None:
+    _collected.get().extend(zip(found, failures, strict=True))
+
+
 def require(holds: Any, error: type[Exception], message: str, at_call: bool = False) -> None:
     """Fails the operator unless `holds` is true everywhere. Not for use inside `lax` loops."""
     if jnp.size(holds):
@@ -54,7 +58,7 @@ def require(holds: Any, error: type[Exception], message: str, at_call: bool = Fa
 def require_between(
     x: Array, least: int, greatest: int, error: type[Exception], message: str
 ) -> None:
-    """As `require`, for integers. This form can be decided from their bounds."""
+    """Like `require`, for a range of integers. The recorder can decide this from their bounds."""
     if x.size and isinstance(greatest, int) and greatest < least:
         require(False, error, message)
     elif x.size:

@@ -30,7 +30,7 @@ class Inserted:
 
 
 class Node(NamedTuple):
-    number: int  # The index of the recorded node that it is or serves, or -1.
+    number: int  # The index of the recorded node that this one is or was inserted for, or -1.
     call: Call | Access | Inserted
     operands: Sequence[int]  # Results are numbered from 0, and input i is ~i.
     results: Sequence[int]
@@ -45,6 +45,15 @@ class Node(NamedTuple):
         return self._replace(
             call=Inserted(call.name, call.results, emit, call.operands, call.computes)
         )
+
+
+def specs_of(nodes: Sequence[Node]) -> dict[int, ShapeDtypeStruct]:
+    """The shape and dtype of each value that these recorded nodes read or make."""
+    specs: dict[int, ShapeDtypeStruct] = {}
+    for node in nodes:
+        specs |= zip(node.operands, node.call.operands, strict=True)
+        specs |= zip(node.results, node.call.results, strict=True)
+    return specs
 
 
 class Graph(NamedTuple):

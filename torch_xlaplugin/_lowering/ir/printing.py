@@ -17,7 +17,7 @@ def node_sites(graph: RecordedGraph, sites: Sequence[int]) -> list[call_sites.Si
     sites, makers = list(sites), graph.makers
     for index, node in enumerate(graph.nodes):
         if not sites[index] and len(node.operands) == 2 and node.operands[1] >= 0:
-            sites[index] = sites[makers[node.operands[1]]]  # A write, of this second operand.
+            sites[index] = sites[makers[node.operands[1]]]  # A write takes its source's site.
     for index in reversed(range(len(sites))):
         for value in graph.nodes[index].operands:
             if value >= 0:
@@ -37,10 +37,10 @@ def value_name(value: int) -> str:
 def arguments_of(node: Node, constants: Sequence[object] | None = None) -> str:
     """Without `constants`, only what is part of the operator's signature."""
     if not isinstance(node.call, Call):
-        offsets = [f"offset={offset}" for offset in (constants or [])[node.scalars]]
-        return ", ".join(
-            [*map(value_name, node.operands), *offsets] if constants is not None else []
-        )
+        if constants is None:
+            return ""
+        offsets = [f"offset={offset}" for offset in constants[node.scalars]]
+        return ", ".join([*map(value_name, node.operands), *offsets])
     values = dict(zip(node.call.reads, node.operands, strict=True))
 
     def show(item: Argument) -> str:

@@ -28,7 +28,7 @@ class RecordedGraph:
         self.values: list[ShapeDtypeStruct] = []
         self.scalars: list[np.dtype] = []
         self.seeds: list[int] = []  # Which of the scalars are random seeds.
-        self.varying: list[int] = []  # Which are sure to change from step to step.
+        self.varying: list[int] = []  # Which scalars are sure to change from step to step.
         self.checks: list[tuple[int, Check]] = []  # With the index of the node.
 
         words = iter(np.frombuffer(launch.key, np.int32)[1:].tolist())

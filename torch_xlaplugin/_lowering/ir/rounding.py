@@ -1,4 +1,4 @@
-"""Holds a float to its rounded value, whatever XLA would merge it with."""
+"""The rounding guard, which keeps XLA from merging a float's arithmetic with its readers'."""
 
 from typing import Any
 
@@ -16,5 +16,5 @@ def _rounded(x: Array) -> Array:
 
 
 def rounded(x: Any) -> Any:
-    """`x`, rounded and of unknown origin. Unlike a barrier, this fuses with its neighbours."""
+    """Returns `x`, and hides how it was made. Unlike a barrier, this fuses with its neighbours."""
     return _rounded(x) if x.dtype in GUARDED else x

@@ -49,10 +49,8 @@ def constrained(x: Array, spec: Spec, factors: Sequence[int]) -> Array:
 def on_each_device(
     function: Callable[..., Any], factors: Sequence[int], ins: Any = None, outs: Any = None
 ) -> Callable[..., Any]:
+    if not factors:
+        return function
     ins, outs = (PartitionSpec() if specs is None else specs for specs in (ins, outs))
     mesh = abstract_mesh(factors)
-    return (
-        jax.shard_map(function, mesh=mesh, in_specs=ins, out_specs=outs, check_vma=False)
-        if factors
-        else function
-    )
+    return jax.shard_map(function, mesh=mesh, in_specs=ins, out_specs=outs, check_vma=False)

@@ -70,9 +70,9 @@ class Number:
     """A Python number or a 0-dim CPU tensor among the arguments of a call."""
 
     index: int | None  # Among the node's scalars. None if the value is part of the signature.
-    value: complex  # As first seen. With an index, other nodes have other values.
+    value: complex  # The first value seen. If `index` is set, each node has its own.
     example: Any = field(compare=False)  # The argument as torch got it.
-    dtype: torch.dtype | None = None  # Of a tensor. A Python number has none.
+    dtype: torch.dtype | None = None  # None for a Python number.
 
     def __repr__(self) -> str:
         fixed = self.value if self.index is None else type(self.value)
@@ -115,7 +115,7 @@ def cast(value: Any, dtype: Any) -> Array:
     if jnp.iscomplexobj(value) and not jnp.issubdtype(dtype, jnp.complexfloating):
         value = lax.real(value)
     if value.dtype == jnp.bool and jnp.issubdtype(dtype, jnp.floating):
-        # XLA would turn a product with it into a choice, in which NaN times 0 is 0.
+        # XLA would turn a multiplication by it into a select, in which NaN times 0 is 0.
         return lax.convert_element_type(rounded(value.astype(jnp.float32)), dtype)
     narrow = jnp.issubdtype(dtype, jnp.integer) and dtype not in (jnp.int32, jnp.int64, jnp.uint64)
     if narrow and jnp.issubdtype(value.dtype, jnp.floating):

@@ -47,7 +47,7 @@ def _resize_last(value: Array, size: int) -> Array:
 
 @dataclass
 class Access:
-    """Has the attributes of a `Call` that a graph needs."""
+    """A read or write through a view. It has the attributes of a `Call` that a graph needs."""
 
     kind: int
     conj: bool
@@ -68,12 +68,12 @@ class Access:
         self._dims = [dim for dim in _physical_order(self.view) if self.view.strides[dim]]
         self._sizes = [self.view.shape[dim] for dim in self._dims]
         self._strides = [self.view.strides[dim] for dim in self._dims]
-        # A stretch with no gaps is a block of the flat storage. XLA would copy all of a flat one,
+        # A view with no gaps is a block of the flat storage. XLA would copy all of a 1-dim storage,
         # such as a bucket of gradients, to write to it in another shape.
         spans = [size * stride for size, stride in zip(self._sizes, self._strides, strict=True)]
         has_no_gaps = self._strides == [*spans[1:], 1]
-        self._is_stretch = has_no_gaps and (len(self.base.shape) == 1 or not self.is_block)
-        self.is_block |= self._is_stretch
+        self._is_flat = has_no_gaps and (len(self.base.shape) == 1 or not self.is_block)
+        self.is_block |= self._is_flat
 
     @property
     def recipe(self) -> str:
@@ -104,9 +104,9 @@ class Access:
 
     def _block(self, size: int, offset: Any) -> tuple[list[int], list[Any], list[int]]:
         """The storage's shape in which the view is a block, the block's corner, and its shape."""
-        units, sizes = (
-            ([1], [math.prod(self._sizes)]) if self._is_stretch else (self._strides, self._sizes)
-        )
+        units, sizes = self._strides, self._sizes
+        if self._is_flat:
+            units, sizes = [1], [math.prod(sizes)]
         if units[-1:] != [1]:
             units, sizes = [*units, 1], [*sizes, 1]
         spans = list(zip([size, *units], units, strict=False))
@@ -122,7 +122,7 @@ class Access:
         return sum(steps, jnp.asarray(offset))
 
     def _is_nested(self) -> bool:
-        """Whether each step of a dimension clears all that the inner ones reach."""
+        """Whether each stride exceeds the span of the inner dimensions, so no elements overlap."""
         reach = 0
         for size, stride in zip(self._sizes[::-1], self._strides[::-1], strict=True):
             if stride <= reach:

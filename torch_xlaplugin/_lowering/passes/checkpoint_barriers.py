@@ -7,17 +7,17 @@ before the first recomputed matmul, since all that follows depends on it.
 from collections.abc import Sequence
 
 from torch_xlaplugin._lowering.barrier import barrier
-from torch_xlaplugin._lowering.ir.graph import Graph, Inserted, Node
+from torch_xlaplugin._lowering.ir.graph import Graph, Inserted, Node, specs_of
 from torch_xlaplugin._lowering.passes.rounding_guards import OPAQUE_OPERANDS
 
-# Below this a result is not worth a second product.
+# Below this a result is not worth a second matmul.
 _MIN_ELEMENTS = 1 << 14
 
 
 def _barriers(nodes: Sequence[Node]) -> dict[int, list[int]]:
-    """By the number of a node, the values that pass a barrier together before it.
+    """Maps the number of each recomputed matmul to the values that pass a barrier before it.
 
-    Those are its operands that are no weights, and the latest new value, which it has to wait for.
+    These are its operands other than weights, and the latest new value, which it has to wait for.
     """
     first_equal: dict[int, int] = {}
     seen: dict[tuple[int, ...], int] = {}
@@ -27,15 +27,15 @@ def _barriers(nodes: Sequence[Node]) -> dict[int, list[int]]:
     for index, node in enumerate(nodes):
         call = node.call
         key = id(call), *(first_equal.get(value, value) for value in node.operands)
-        twin = seen.setdefault(key, index)
+        original = seen.setdefault(key, index)
         if call.computes or not computed.isdisjoint(node.operands):
             computed.update(node.results)
-        is_again = twin < min(index, last_backward) and OPAQUE_OPERANDS.fullmatch(call.name)
+        is_again = original < min(index, last_backward) and OPAQUE_OPERANDS.fullmatch(call.name)
         if is_again and node.operands and sum(x.size for x in call.results) >= _MIN_ELEMENTS:
             held = [value for value in node.operands if value in computed] or node.operands
             found[node.number] = [*dict.fromkeys(v for v in held if v != latest), latest]
-        elif twin < index:
-            first_equal |= zip(node.results, nodes[twin].results, strict=True)
+        elif original < index:
+            first_equal |= zip(node.results, nodes[original].results, strict=True)
         elif call.computes and node.results:
             latest = node.results[0]
             last_backward = index if "backward" in call.name else last_backward
@@ -46,13 +46,7 @@ def insert_checkpoint_barriers(graph: Graph) -> Graph:
     if not (barriers := _barriers(graph.nodes)):
         return graph
     nodes, unused = [], graph.unused_values()
-    specs = {
-        value: spec
-        for n in graph.nodes
-        for value, spec in zip(
-            [*n.operands, *n.results], [*n.call.operands, *n.call.results], strict=True
-        )
-    }
+    specs = specs_of(graph.nodes)
     renamed: dict[int, int] = {}
     for node in graph.nodes:
         passed = {value: next(unused) for value in barriers.get(node.number, ())}

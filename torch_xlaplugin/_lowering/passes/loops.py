@@ -17,44 +17,44 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from torch_xlaplugin._lowering import packing
 from torch_xlaplugin._lowering.ir.call import Scalars
-from torch_xlaplugin._lowering.ir.graph import Emitted, Graph, Inserted, Node
+from torch_xlaplugin._lowering.ir.graph import Emitted, Graph, Inserted, Node, specs_of
 from torch_xlaplugin._lowering.ir.recorded import COLLECTIVE
 
-# Shorter runs compile soon enough as they are, and XLA overlaps their turns.
+# Shorter runs compile soon enough as they are, and XLA overlaps their iterations.
 MIN_ITERATIONS = 12
 _MIN_NODES = 96
 _MAX_PERIOD = 512
 _MAX_MULTIPLE = 4
 _MAX_LAG = 3
-# A loop copies what differs between its turns into tables, and out of them. For a deep model's
-# weights that would double the memory, so a turn may have only this much of them.
+# A loop copies the values that differ between iterations into tables, and out of them. For a deep
+# model's weights that would double the memory, so an iteration may copy only this much.
 _MAX_COPIED_BYTES = 1 << 18
 _MIN_ITERATIONS_FOR_LARGE_RESULTS = 48
-# The first and last turns often differ in where their operands come from.
+# The first and last iterations often differ in where their operands come from.
 _TRIMS = sorted(itertools.product(range(3), repeat=2), key=sum)
 
 Column = tuple[int, ...]
 
 
 class Loop(NamedTuple):
-    turns: list[Sequence[Node]]
+    iterations: list[Sequence[Node]]
     body: list[Node]  # Its input i is the column `sources[i]`.
     sources: list[Column]
-    lags: dict[Column, int]  # Of the sources that an earlier turn makes: how much earlier.
-    tabled: list[Column]  # Results that are needed afterwards, of all turns.
-    thin: list[Column]  # Those of them of which most values are not.
-    final: list[int]  # Others, of the last turn.
+    lags: dict[Column, int]  # For each source that an earlier iteration makes, how much earlier.
+    tabled: list[Column]  # Results that are read after the loop, and so are kept in tables.
+    sparse: list[Column]  # The tabled columns in which most values are never read.
+    final: list[int]  # Other results that are read after the loop, all from the last iteration.
 
 
 def _runs(labels: np.ndarray) -> list[tuple[int, int, int]]:
-    """The start, period and end of each stretch of equal turns."""
+    """The start, period and end of each run of equal iterations."""
     runs: list[tuple[int, int, int]] = []
     for period in range(1, min(len(labels) // MIN_ITERATIONS, _MAX_PERIOD) + 1):
         edges = np.flatnonzero(np.diff(labels[period:] == labels[:-period], 1, 0, False, False))
         starts, ends = edges[::2], edges[1::2] + period
         is_long = ends - starts >= max(MIN_ITERATIONS * period, _MIN_NODES)
         runs += zip(starts[is_long].tolist(), itertools.repeat(period), ends[is_long].tolist())
-    # A stretch repeats with every multiple of its period, and each would be tried in vain.
+    # A run repeats with every multiple of its period, and each would be tried in vain.
     tries: collections.Counter[tuple[int, int]] = collections.Counter()
     kept = []
     for start, period, end in sorted(runs):
@@ -63,21 +63,26 @@ def _runs(labels: np.ndarray) -> list[tuple[int, int, int]]:
     return kept
 
 
-def _as_loop(turns: list[Sequence[Node]], is_wanted: Callable[[int], bool]) -> Loop | None:
-    results = list(zip(*([v for n in turn for v in n.results] for turn in turns), strict=True))
+def _result_columns(iterations: list[Sequence[Node]]) -> list[Column]:
+    rows = ([value for node in nodes for value in node.results] for nodes in iterations)
+    return list(zip(*rows, strict=True))
+
+
+def _as_loop(iterations: list[Sequence[Node]], is_wanted: Callable[[int], bool]) -> Loop | None:
+    results = _result_columns(iterations)
     places = {value: (column, t) for column in results for t, value in enumerate(column)}
     sources: dict[Column, int] = {}
     lags: dict[Column, int] = {}
     body = []
-    for alike in zip(*turns, strict=True):
+    for alike in zip(*iterations, strict=True):
         operands = []
         for column in zip(*(node.operands for node in alike), strict=True):
-            made, turn = places.get(column[-1], ((), -1))
+            made, iteration = places.get(column[-1], ((), -1))
             if column == made:
                 operands.append(column[-1])
                 continue
-            # Its first values come from before the loop. If none is made inside, all of them do.
-            lag = len(turns) - 1 - turn
+            # The first `lag` values come from before the loop. That may be the whole column.
+            lag = len(iterations) - 1 - iteration
             if column[lag:] != made[:-lag] or not places.keys().isdisjoint(column[:lag]):
                 return None
             if made and lag > _MAX_LAG:
@@ -87,25 +92,21 @@ def _as_loop(turns: list[Sequence[Node]], is_wanted: Callable[[int], bool]) -> L
             operands.append(~sources.setdefault(column, len(sources)))
         body.append(alike[-1]._replace(operands=operands))
     tabled = [column for column in results if any(map(is_wanted, column[:-1]))]
-    thin = [column for column in tabled if 2 * sum(map(is_wanted, column)) < len(column)]
+    sparse = [column for column in tabled if 2 * sum(map(is_wanted, column)) < len(column)]
     final = [column[-1] for column in results if is_wanted(column[-1]) and column not in tabled]
-    # Turns that hand nothing on, like an optimizer's, would only be stacked and taken apart again.
-    return Loop(turns, body, list(sources), lags, tabled, thin, final) if lags else None
+    # Iterations that carry nothing, like an optimizer's, would only be stacked and split again.
+    return Loop(iterations, body, list(sources), lags, tabled, sparse, final) if lags else None
 
 
 def _copied_bytes(loop: Loop, tables: Mapping[int, int]) -> tuple[int, int]:
-    """What a turn copies only because of the loop, and all that it adds to tables."""
-    specs: dict[int, ShapeDtypeStruct] = {}
-    for node in loop.body:
-        specs |= zip(
-            [*node.operands, *node.results], [*node.call.operands, *node.call.results], strict=True
-        )
+    """Per iteration, the bytes copied only because of the loop, and the bytes added to tables."""
+    specs = specs_of(loop.body)
     loose = [
         ~index
         for index, column in enumerate(loop.sources)
         if column not in loop.lags and len({tables.get(v, v) for v in column}) > 1
     ]
-    groups = [*loose, *(c[-1] for c in loop.thin)], [c[-1] for c in loop.tabled]
+    groups = [*loose, *(c[-1] for c in loop.sparse)], [c[-1] for c in loop.tabled]
     taken, given = (sum(specs[v].size * specs[v].dtype.itemsize for v in g) for g in groups)
     return taken, given
 
@@ -123,10 +124,10 @@ def _find(nodes: Sequence[Node], outputs: Sequence[int]) -> Iterator[Node | Loop
     def trimmed(start: int, period: int, count: int) -> Iterator[tuple[int, int, Loop]]:
         for head, tail in (trim for trim in _TRIMS if count - sum(trim) >= MIN_ITERATIONS):
             first, end = start + head * period, start + (count - tail) * period
-            turns = [nodes[i : i + period] for i in range(first, end, period)]
-            if loop := _as_loop(turns, lambda value: last_uses.get(value, 0) >= end):  # noqa: B023
+            iterations = [nodes[i : i + period] for i in range(first, end, period)]
+            if loop := _as_loop(iterations, lambda v: last_uses.get(v, 0) >= end):  # noqa: B023
                 taken, given = _copied_bytes(loop, tables)
-                is_long = len(turns) >= _MIN_ITERATIONS_FOR_LARGE_RESULTS
+                is_long = len(iterations) >= _MIN_ITERATIONS_FOR_LARGE_RESULTS
                 if taken <= _MAX_COPIED_BYTES and (is_long or given <= _MAX_COPIED_BYTES):
                     yield taken, first, loop
                     if not taken:
@@ -139,18 +140,17 @@ def _find(nodes: Sequence[Node], outputs: Sequence[int]) -> Iterator[Node | Loop
             _, first, loop = min(choices, key=lambda choice: choice[0])
             yield from nodes[done:first]
             yield loop
-            done = first + period * len(loop.turns)
+            done = first + period * len(loop.iterations)
             tables |= {value: column[0] for column in loop.tabled for value in column}
     yield from nodes[done:]
 
 
 def _differing_scalars(loop: Loop, scalars: Scalars) -> dict[int, Any]:
-    """By their index in the body, the scalars that are not one constant in all turns."""
+    """The scalars that differ between iterations or between runs, by their index in the body."""
     indices = range(len(scalars))
+    rows = ([i for node in nodes for i in indices[node.scalars]] for nodes in loop.iterations)
     differing: dict[int, Any] = {}
-    for column in zip(
-        *([i for n in t for i in indices[n.scalars]] for t in loop.turns), strict=True
-    ):
+    for column in zip(*rows, strict=True):
         numbers = [scalars[index] for index in column]
         if not all(isinstance(number, np.generic) for number in numbers):
             differing[column[-1]] = packing.join(*map(jnp.asarray, numbers))
@@ -161,7 +161,7 @@ def _differing_scalars(loop: Loop, scalars: Scalars) -> dict[int, Any]:
 
 # Emits a graph from the arrays of its inputs.
 Emitter = Callable[[Graph, Mapping[int, Array]], Emitted]
-# For a value that lies in a table: the value of that table, and the row.
+# Maps a value that is stored in a table to that table's value number and the row.
 Rows = dict[int, tuple[int, int]]
 
 
@@ -181,16 +181,15 @@ def _table(column: Column, arrays: Mapping[int, Array], rows: Rows) -> tuple[Arr
 
 def _loop_node(loop: Loop, tables: list[int], rows: Rows, graph: Graph, emit: Emitter) -> Node:
     """Its results are `loop.final`, and then `tables`, which hold `loop.tabled`."""
-    count = len(loop.turns)
+    count = len(loop.iterations)
     fixed = [c for c in loop.sources if c not in loop.lags and len(set(c)) == 1]
     varying = [c for c in loop.sources if c not in loop.lags and c not in fixed]
     initial = [column[:lag] for column, lag in loop.lags.items()]
     parts = (rows[v][0] if v in rows else v for column in varying for v in column)
     operands = list(dict.fromkeys(itertools.chain((c[0] for c in fixed), *initial, parts)))
 
-    results = [[v for node in turn for v in node.results] for turn in loop.turns]
-    in_body = {v: last for turn in results for v, last in zip(turn, results[-1], strict=True)}
-    specs = {v: spec for n in loop.body for v, spec in zip(n.results, n.call.results, strict=True)}
+    in_body = {value: column[-1] for column in _result_columns(loop.iterations) for value in column}
+    specs = specs_of(loop.body)
     carried = [in_body[column[-1]] for column in loop.lags]
     last_only = [value for value in loop.final if value not in carried]
     stacked = [column[-1] for column in loop.tabled]
@@ -200,7 +199,7 @@ def _loop_node(loop: Loop, tables: list[int], rows: Rows, graph: Graph, emit: Em
         arrays = dict(zip(operands, given, strict=True))
         sources = {column: _table(column, arrays, rows) for column in varying}
 
-        def turn(state: Any, own: Any) -> Any:
+        def iteration(state: Any, own: Any) -> Any:
             queues, (indices, numbers) = state[0], own
             inputs = {column: arrays[column[0]] for column in fixed}
             inputs |= {column: queue[0] for column, queue in zip(loop.lags, queues, strict=True)}
@@ -219,7 +218,7 @@ def _loop_node(loop: Loop, tables: list[int], rows: Rows, graph: Graph, emit: Em
         queues = [[arrays[value] for value in values] for values in initial]
         blanks = [lax.full(specs[value].shape, 0, specs[value].dtype) for value in last_only]
         own = [indices for _, indices in sources.values()], _differing_scalars(loop, graph.scalars)
-        (queues, last), (kept, flags) = lax.scan(turn, (queues, blanks), own, count)
+        (queues, last), (kept, flags) = lax.scan(iteration, (queues, blanks), own, count)
         final = dict(zip([*carried, *last_only], [*(q[-1] for q in queues), *last], strict=True))
         failures = [lax.index_in_dim(flag, t, 0, False) for t in range(count) for flag in flags]
         return [*(final[value] for value in loop.final), *kept], failures
@@ -238,7 +237,7 @@ def _take_rows(wanted: Sequence[int], operands: Sequence[Array], _: Scalars) -> 
 
 
 def roll(graph: Graph, emit: Emitter) -> Graph:
-    """`emit` is for the body of each loop."""
+    """Replaces repeated nodes with loops. `emit` will be called on the body of each."""
     rolled, unused = [], graph.unused_values()
     rows: Rows = {}
     columns: dict[int, Column] = {}  # By table.

@@ -28,7 +28,7 @@ def _emit(
 
 def isolate_manual_sharding(graph: Graph) -> Graph:
     nodes = []
-    shards: dict[int, Sequence[int]] = {}  # By value, the factors of its mesh.
+    shards: dict[int, Sequence[int]] = {}  # Maps each shard to the factors of its mesh.
     for node in graph.nodes:
         factors = next((shards[value] for value in node.operands if value in shards), None)
         if node.call.name == "xlaplugin::to_shard":
@@ -40,7 +40,7 @@ def isolate_manual_sharding(graph: Graph) -> Graph:
                     "disable_manual_sharding takes a tensor that is computed from one of "
                     "enable_manual_sharding, with no read or end of the step in between."
                 )
-            node = node.emitted_by(node.call.emit)  # A call of its own stays out of loops.
+            node = node.emitted_by(node.call.emit)  # A unique call stays out of loops.
         elif factors is not None:
             shards |= dict.fromkeys(node.results, factors)
             node = node.emitted_by(functools.partial(_emit, node, factors))

@@ -22,7 +22,7 @@ _MIN_RATIO = 8
 
 
 def _is_partial(node: Node) -> bool:
-    """Whether it gives its first operand, with a small part of that set to all of its last."""
+    """Whether the node copies its last operand into a small part of its first, a graph input."""
     call = node.call
     if isinstance(call, Call):
         if call.name not in _BY_INDEX or call.scalars or not call.has_all_operands:
@@ -53,7 +53,7 @@ def _is_broadcast(call: Call) -> bool:
 
 
 def stops(nodes: Sequence[Node]) -> tuple[dict[int, list[int]], dict[int, int]]:
-    """By the result of each write that can be stopped, the flags of other nodes that stop it.
+    """Maps the result of each write that can be stopped to the flags of other nodes that stop it.
 
     Also maps the result of each `Restore` that is then needless to that of its write.
     """
@@ -62,9 +62,8 @@ def stops(nodes: Sequence[Node]) -> tuple[dict[int, list[int]], dict[int, int]]:
     needless: dict[int, int] = {}
     for restore in (node for node in nodes if isinstance(node.call, storage.Restore)):
         failed, earlier, written = restore.operands
-        if not (
-            (node := makers.get(written)) and _is_partial(node) and node.operands[0] == earlier
-        ):
+        node = makers.get(written)
+        if not (node and _is_partial(node) and node.operands[0] == earlier):
             continue
         joining = makers.get(failed)
         parts = joining.operands if joining and isinstance(joining.call, storage.Either) else []
@@ -91,7 +90,7 @@ def _overwritten(node: Node, operands: Sequence[Array], scalars: Scalars) -> Arr
 
 
 def _emit(node: Node, operands: Sequence[Array], scalars: Scalars) -> Emitted:
-    """The node's operands are followed by the flags that stop it, as its own checks do."""
+    """`operands` ends with the flags that stop the write. Its own failed checks stop it too."""
     own, flags = operands[: len(node.operands)], operands[len(node.operands) :]
     (_, *own_flag), failed = node.call.emit(own, scalars)
     stopped = jnp.stack([*flags, *own_flag]).any()

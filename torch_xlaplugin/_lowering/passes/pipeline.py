@@ -34,7 +34,7 @@ PASSES: tuple[Pass, ...] = (
     insert_checkpoint_barriers,  # Finds equal calls, so it precedes the passes that wrap calls.
     isolate_manual_sharding,
     stop_partial_writes,
-    roll_loops,  # Leaves out the nodes that earlier passes have made, since no two are equal.
+    roll_loops,  # Nodes that earlier passes have made are unique, so they stay out of loops.
     guard_rounding,
 )
 

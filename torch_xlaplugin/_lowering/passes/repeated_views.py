@@ -1,4 +1,4 @@
-"""Takes a view once if a loop takes it anew in each iteration, so that the loop need not."""
+"""Merges equal views that many iterations take, which hoists them out of the loop."""
 
 import collections
 

@@ -23,7 +23,7 @@ OPAQUE_OPERANDS = re.compile(rf"{_OPAQUE_RESULTS.pattern}|aten::(addmm|baddbmm)"
 def _needs_guards(node: Node) -> bool:
     call = node.call
     if call.name == "aten::sum" and call.operands and call.results:
-        # A guard would have a stored operand stored a second time.
+        # A large sum's operand is already stored, and a guard would store it again.
         return call.operands[0].size <= max(MAX_SMALL_SUM, 32 * call.results[0].size)
     return call.computes and not OPAQUE_OPERANDS.fullmatch(call.name)
 

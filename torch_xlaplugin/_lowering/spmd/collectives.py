@@ -2,8 +2,8 @@
 
 Ranks cut their steps at different points and bake in different numbers, so XLA must not drop,
 merge or reorder a collective on the strength of what surrounds it: the other ranks would pair it
-with the wrong one. A token prevents that. It is always 0, which XLA cannot know, and each payload
-depends on it as it depends on the last result. Payloads are flat, which fixes their layout.
+with the wrong one. A token prevents that. It is always 0, which XLA cannot know. Each payload
+depends on the token, and the token on the last result. Payloads are flat, which fixes their layout.
 """
 
 import collections
@@ -56,7 +56,7 @@ class _Group:
         self._rank = lax.axis_index(AXIS)
         self._position = jnp.argmax(jnp.asarray(self._members) == self._rank)
 
-    def _in_turn(self, collective: Callable[..., Array], x: Array, **options: object) -> Array:
+    def _ordered(self, collective: Callable[..., Array], x: Array, **options: object) -> Array:
         never = self.token == self._rank + 1
         payload = jnp.where(never, self.token.astype(x.dtype), x)
         result = collective(payload, AXIS, axis_index_groups=self._groups, **options)
@@ -64,8 +64,8 @@ class _Group:
         return result
 
     def _from_one(self, x: Array, is_source: Array) -> Array:
-        """Where one rank is the source, its bits. Adding floats would lose -0 and denormals."""
-        total = self._in_turn(lax.psum, jnp.where(is_source, _bits(x), 0).ravel())
+        """Sums bits that are zero except at the source. A float sum would lose -0 and denormals."""
+        total = self._ordered(lax.psum, jnp.where(is_source, _bits(x), 0).ravel())
         return bitcast(total, x.dtype)
 
     def broadcast(self, x: Array, root: int) -> Array:
@@ -74,28 +74,28 @@ class _Group:
     def gather(self, x: Array) -> Array:
         """One row from each member."""
         if self._is_even:
-            return self._in_turn(lax.all_gather, x, tiled=True).reshape(self.size, -1)
+            return self._ordered(lax.all_gather, x, tiled=True).reshape(self.size, -1)
         is_own_row = jnp.arange(self.size)[:, None] == self._position
         return self._from_one(x, is_own_row).reshape(self.size, -1)
 
     def reduce(self, x: Array, kind: str) -> Array:
         if kind in _NATIVE_REDUCTIONS:
-            return self._in_turn(_NATIVE_REDUCTIONS[kind], x)
+            return self._ordered(_NATIVE_REDUCTIONS[kind], x)
         return functools.reduce(_REDUCTIONS[kind], self.gather(x))
 
     def reduce_scatter(self, x: Array, kind: str) -> Array:
         if self._is_even and kind == "sum":
-            return self._in_turn(lax.psum_scatter, x, tiled=True)
+            return self._ordered(lax.psum_scatter, x, tiled=True)
         return self.reduce(x, kind).reshape(self.size, -1)[self._position]
 
     def all_to_all(self, x: Array) -> Array:
         if self._is_even:
-            return self._in_turn(lax.all_to_all, x, split_axis=0, concat_axis=0, tiled=True)
+            return self._ordered(lax.all_to_all, x, split_axis=0, concat_axis=0, tiled=True)
         return self.gather(x).reshape(self.size, self.size, -1)[:, self._position]
 
     def permute(self, x: Array, peers: Sequence[int]) -> Array:
         pairs = list(zip(peers[::2], peers[1::2], strict=True))
-        return self._in_turn(lambda x, axis, **_: lax.ppermute(x, axis, pairs), x)
+        return self._ordered(lambda x, axis, **_: lax.ppermute(x, axis, pairs), x)
 
 
 def _apply(group: _Group, kind: str, peers: Sequence[int], tensors: list[Array]) -> list[Array]:
@@ -124,7 +124,7 @@ def _apply(group: _Group, kind: str, peers: Sequence[int], tensors: list[Array])
 
 
 def described(node: Node) -> tuple[tuple[int, ...], str]:
-    """The members of a node of the operator, and what they all have to agree on."""
+    """The ranks of a collective node, and a description on which they all have to agree."""
     assert isinstance(node.call, Call)
     _, tensors, kind, _, members, peers = node.call.arguments
     sizes: collections.Counter[str] = collections.Counter()
@@ -134,22 +134,19 @@ def described(node: Node) -> tuple[tuple[int, ...], str]:
     if kind == "broadcast":
         return tuple(members), f"{what} from rank {peers[0]}"
     pairs = sorted(zip(peers[::2], peers[1::2], strict=True))
-    return tuple(
-        members
-    ), f"{kind.replace(':', ' by ')} of {what}{f' along {pairs}' if pairs else ''}"
+    route = f" along {pairs}" if pairs else ""
+    return tuple(members), f"{kind.replace(':', ' by ')} of {what}{route}"
 
 
 def bytes_sent(node: Node) -> int:
-    """By one member, if the messages go round a ring."""
+    """The bytes that each member sends, assuming a ring algorithm."""
     assert isinstance(node.call, Call)
     _, tensors, kind, _, members, _ = node.call.arguments
     size, others = sum(math.prod(x.shape) * x.dtype.itemsize for x in tensors), len(members) - 1
+    if kind == "permute":
+        return size
     shares = {"all_gather": len(members), "reduce_scatter": 1, "all_to_all": 1}
-    return (
-        size
-        if kind == "permute"
-        else size * shares.get(kind.partition(":")[0], 2) * others // len(members)
-    )
+    return size * shares.get(kind.partition(":")[0], 2) * others // len(members)
 
 
 @lowers(COLLECTIVE, probe=False)
@@ -169,6 +166,5 @@ def collective(
     # To XLA the values around this are replicated, so it runs the rest of the program locally.
     local = PartitionSpec()
     mesh = AbstractMesh((ranks,), (AXIS,), (AxisType.Auto,))
-    return jax.shard_map(on_each_rank, mesh=mesh, in_specs=local, out_specs=local, check_vma=False)(
-        token, tensors
-    )
+    run = jax.shard_map(on_each_rank, mesh=mesh, in_specs=local, out_specs=local, check_vma=False)
+    return run(token, tensors)

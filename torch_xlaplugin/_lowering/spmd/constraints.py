@@ -15,10 +15,8 @@ _library = torch.library.Library("xlaplugin", "FRAGMENT")
 for _name in "to_shard", "from_shards":
     _library.define(f"{_name}(Tensor self, int[] factors, str spec) -> Tensor")
     _C.record(f"xlaplugin::{_name}")
-TO_SHARD, FROM_SHARDS = (
-    torch.ops.xlaplugin.to_shard.default,
-    torch.ops.xlaplugin.from_shards.default,
-)
+TO_SHARD = torch.ops.xlaplugin.to_shard.default
+FROM_SHARDS = torch.ops.xlaplugin.from_shards.default
 CONSTRAIN = torch.ops.xlaplugin.constrain.default
 
 
@@ -35,13 +33,11 @@ def _constrain(x: Array, factors: list[int], spec: str) -> Array:
 
 @lowers(TO_SHARD, probe=False)
 def _to_shard(x: Array, factors: list[int], spec: str) -> Array:
-    return sharding.on_each_device(
-        lambda x: x, factors, ins=sharding.partition_spec(json.loads(spec))
-    )(x)
+    ins = sharding.partition_spec(json.loads(spec))
+    return sharding.on_each_device(lambda x: x, factors, ins=ins)(x)
 
 
 @lowers(FROM_SHARDS, probe=False)
 def _from_shards(x: Array, factors: list[int], spec: str) -> Array:
-    return sharding.on_each_device(
-        lambda x: x, factors, outs=sharding.partition_spec(json.loads(spec))
-    )(x)
+    outs = sharding.partition_spec(json.loads(spec))
+    return sharding.on_each_device(lambda x: x, factors, outs=outs)(x)

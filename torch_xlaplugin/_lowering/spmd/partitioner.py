@@ -1,6 +1,6 @@
-"""Keeps from XLA's partitioner what it gets wrong.
+"""Works around the cases that XLA's partitioner gets wrong.
 
-Each guard stands in for one JAX primitive while a program of several devices is lowered, so it
+Each guard replaces one JAX primitive while a program of several devices is lowered, so it
 covers every operator that is built on that primitive. `tests/conformance/run.py --sharded SEED`
 finds the cases.
 """
@@ -38,7 +38,7 @@ class _Guards:
         self._devices = math.prod(factors)
 
     def _whole(self, x: Array, dims: Container[int]) -> Array:
-        """Not split along `dims`. The other dimensions are XLA's to choose."""
+        """Constrains `x` not to be split along `dims`. XLA chooses for the other dimensions."""
         spec = [None if dim in dims else PartitionSpec.UNCONSTRAINED for dim in range(x.ndim)]
         if None not in spec:
             return x
@@ -57,14 +57,14 @@ class _Guards:
         return bind(x, *(self._whole(operand, range(operand.ndim)) for operand in operands))
 
     def extreme(self, bind: Bind, x: Array, axes: Sequence[int], **params: Any) -> Array:
-        """As above."""
-        if not jnp.issubdtype(x.dtype, jnp.floating):
-            return bind(x)
+        """A maximum or minimum across devices drops NaNs."""
         result = bind(x)
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            return result
         return lax.select(lax.reduce_or(x != x, axes), lax.full_like(result, np.nan), result)
 
     def xor(self, bind: Bind, x: Array, axes: Sequence[int], **params: Any) -> Array:
-        """No collective has that reduction."""
+        """No collective reduces by xor."""
         return bind(self._whole(x, axes))
 
     def convolution(self, bind: Bind, x: Array, kernel: Array, **params: Any) -> Array:
@@ -118,10 +118,10 @@ def _lower_guarded(primitive: Any, guard: Any, context: Any, *operands: Any, **p
     bind = functools.partial(primitive.bind, **params)
     # Inside a `shard_map` there is nothing left to partition.
     is_manual = getattr(context.module_context.axis_context, "manual_axes", None)
-    form = bind if is_manual else lambda *arrays: guard(bind, *arrays, **params)
+    guarded = bind if is_manual else lambda *arrays: guard(bind, *arrays, **params)
     # Within its guard, the primitive has JAX's own rule again.
     plain = numerics.with_rules(context)
-    return mlir.lower_fun(form, multiple_results=False)(plain, *operands)
+    return mlir.lower_fun(guarded, multiple_results=False)(plain, *operands)
 
 
 def lower(
