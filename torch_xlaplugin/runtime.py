@@ -1,4 +1,4 @@
-"""Which platform this process runs on, and its place among others."""
+"""The platform that this process runs on, and its rank in the job; usually imported as `xr`."""
 
 import os
 
@@ -33,30 +33,30 @@ __all__ = [
 
 
 def device_type() -> str:
-    """`"CPU"`, `"CUDA"` or `"TPU"`. Under `XLA_EMULATE`, it is the one that is emulated."""
+    """`"CPU"`, `"CUDA"` or `"TPU"`. Under `XLA_EMULATE`, it is the emulated platform."""
     return _client.platform().name
 
 
 def set_device_type(pjrt_device: str) -> None:
-    """Sets `PJRT_DEVICE`, which chooses the platform when the device is first used."""
+    """Sets `PJRT_DEVICE`. Raises if the device has already started on another platform."""
     if _client.is_started() and not _client.platform().answers_to(pjrt_device):
         raise RuntimeError(f"It is too late for {pjrt_device!r}: the device is on {device_type()}.")
     os.environ["PJRT_DEVICE"] = pjrt_device
 
 
 def execution() -> str:
-    """`"auto"`, `"compile"` or `"interpret"`: how this process runs its steps."""
+    """The execution mode of this process: `"auto"`, `"compile"` or `"interpret"`."""
     _executor.mode.apply()
     return _executor.mode.current
 
 
 def set_execution(way: str) -> None:
-    """Takes the place of `XLA_EXECUTION` from now on. Accelerators, ranks and SPMD only compile."""
+    """Overrides `XLA_EXECUTION`. Accelerators, multi-process jobs and SPMD always compile."""
     _executor.mode.request(way)
 
 
 def is_bf16_supported() -> bool:
-    """It is, on every platform."""
+    """Always `True`: every platform supports bfloat16."""
     return True
 
 
@@ -72,21 +72,22 @@ def use_spmd(auto: bool = False) -> None:
 
 
 def is_spmd() -> bool:
+    """Whether `use_spmd()` or `XLA_USE_SPMD` has turned SPMD on."""
     return _placements.is_spmd()
 
 
 def world_size() -> int:
-    """The number of processes that take part in collectives. Under SPMD, 1."""
+    """The number of ranks that take part in collectives. It is 1 for a lone process or SPMD."""
     return _collectives.size()
 
 
 def global_ordinal() -> int:
-    """This process's rank among them."""
+    """This process's rank in the job. It is 0 for a lone process or SPMD."""
     return _collectives.rank()
 
 
 def local_ordinal() -> int:
-    """This process's rank among those on its host."""
+    """This process's rank on its host. It is 0 for a lone process or SPMD."""
     return 0 if is_spmd() else _world.current().local_rank
 
 
@@ -96,14 +97,17 @@ def process_count() -> int:
 
 
 def process_index() -> int:
+    """This process's index in the job, also under SPMD."""
     return _world.current().rank
 
 
 def local_process_count() -> int:
+    """The number of the job's processes on this host, also under SPMD."""
     return _world.current().local_size
 
 
 def host_index() -> int:
+    """This host's index in the job, also under SPMD."""
     return process_index() // local_process_count()
 
 
@@ -113,12 +117,12 @@ def global_device_count() -> int:
 
 
 def local_device_count() -> int:
-    """The number of those that are on this host."""
+    """The number of xla devices on this host: one for each rank."""
     return 1 if is_spmd() else local_process_count()
 
 
 def addressable_device_count() -> int:
-    """The number of those that this process can put tensors on."""
+    """The number of xla devices that this process can put tensors on, which is always 1."""
     return 1
 
 
@@ -128,10 +132,10 @@ def global_runtime_device_count() -> int:
 
 
 def addressable_runtime_device_count() -> int:
-    """The number of those that belong to this process."""
+    """The number of the platform's devices that belong to this process."""
     return _client.device_count() // process_count()
 
 
 def initialize_cache(path: str | os.PathLike[str], readonly: bool = False) -> None:
-    """Keeps compiled programs in the folder `path`. With `readonly`, none is added to it."""
+    """Moves the disk cache of programs to the folder `path`. With `readonly`, nothing is added."""
     _executor.compiler.disk_cache.configure(path, readonly)

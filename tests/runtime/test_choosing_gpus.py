@@ -8,7 +8,7 @@ from support import run_python
 
 from torch_xlaplugin._distributed import launcher
 from torch_xlaplugin._runtime import chips
-from torch_xlaplugin._runtime.chips import Seat
+from torch_xlaplugin._runtime.chips import GpuView
 
 # A back end that records its starts.
 _BACK_ENDS = """
@@ -61,7 +61,7 @@ def test_spmd_opens_the_other_gpus_and_keeps_the_tensors():
 
 
 @pytest.mark.parametrize(
-    ("seats", "local_ranks", "spmd", "expected"),
+    ("views", "local_ranks", "spmd", "expected"),
     [
         ([("a", ""), ("a", "")], [0, 1], False, [[0], [1]]),
         ([("a", ""), ("b", ""), ("a", ""), ("b", "")], [""] * 4, False, [[0], [0], [1], [1]]),
@@ -75,11 +75,11 @@ def test_spmd_opens_the_other_gpus_and_keeps_the_tensors():
         ([("a", ""), ("a", "")], [0, 1], True, [[0], [1]]),
     ],
 )
-def test_each_rank_takes_its_own_gpu(monkeypatch, seats, local_ranks, spmd, expected):
+def test_each_rank_takes_its_own_gpu(monkeypatch, views, local_ranks, spmd, expected):
     monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
     for rank, local_rank in enumerate(local_ranks):
         monkeypatch.setenv("LOCAL_RANK", str(local_rank))
-        assert chips.gpus_of(rank, [Seat(*seat) for seat in seats], spmd) == expected[rank]
+        assert chips.gpus_of(rank, [GpuView(*view) for view in views], spmd) == expected[rank]
 
 
 def pretend_tpu(monkeypatch, places, hosts=1):

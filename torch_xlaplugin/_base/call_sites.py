@@ -1,6 +1,6 @@
-"""Lines and scopes of the user's program, numbered so that every node can carry them cheaply.
+"""Lines and scopes of the user's script, numbered so that every node can carry them cheaply.
 
-csrc/aten/observation.h packs the numbers into a site.
+csrc/aten/observation.h packs a line's number and a scope's number into one integer, a site.
 """
 
 import enum
@@ -59,7 +59,7 @@ _scope_numbers: OrderedDict[tuple[str, ...], int] = OrderedDict()
 
 @functools.cache
 def is_users(file: str) -> bool:
-    """Other libraries count as the user's: a model's own lines are often in one."""
+    """Whether `file` is user code. Third-party libraries count, since models often live in them."""
     is_standard = file.startswith(_STANDARD) and "-packages/" not in file
     return not (is_standard or file.startswith((PACKAGE, TORCH, *_GENERATED)))
 
@@ -84,7 +84,7 @@ def line_of(frame: FrameType) -> int:
 
 
 def scope_number(scopes: tuple[str, ...]) -> int:
-    """Names may hold a step number, so the number that was used longest ago is given out again."""
+    """Names may include a step number and fill the table, so the least recent entry is reused."""
     if not scopes:
         return 0
     with _lock:

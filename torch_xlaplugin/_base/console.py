@@ -4,7 +4,7 @@ import sys
 
 
 def escaped(text: str) -> str:
-    """`text` on one line, with nothing in it that a terminal would obey."""
+    """Escapes newlines and control characters, so that `text` is safe to print on one line."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

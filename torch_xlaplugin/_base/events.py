@@ -1,4 +1,4 @@
-"""What the runtime does and when, for whoever listens. Callers test `listeners` first."""
+"""Timed events for profilers and reports. Hot paths check `listeners` before they emit one."""
 
 import enum
 import functools
@@ -13,9 +13,9 @@ from torch_xlaplugin._base.extension import _C
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-_Program = TypeVar("_Program")  # The executor's, which lies above this layer.
+_Program = TypeVar("_Program")  # The executor's Program, which this layer cannot import.
 
-# The clock of csrc/aten/statistics.h too.
+# csrc/aten/statistics.h reads the same clock.
 now = time.perf_counter_ns
 
 
@@ -32,7 +32,7 @@ class Kind(enum.StrEnum):
     GRAPH = "new graph"
     COMPILE = "compile"
     DISPATCH = "dispatch"
-    INTERPRET = "interpret"  # Its values are `operators`, `why`, and maybe what was `new`.
+    INTERPRET = "interpret"  # `Event.values` has "operators", "why" and sometimes "new".
     WAIT = "wait for device"
     UPLOAD = "transfer to device"
     DOWNLOAD = "transfer from device"
@@ -54,13 +54,13 @@ class Event(Generic[_Program]):
     start: int
     end: int
     thread: int = field(default_factory=threading.get_ident)
-    name: str = ""  # Of a scope, or of the operator whose fallback this is or is part of.
+    name: str = ""  # The scope's name, or the operator whose CPU fallback is running.
     stack: call_sites.Stack = ()
-    call: "Event[_Program] | None" = None  # The call that this is part of.
-    program: _Program = None  # type: ignore[assignment]  # Of a graph, compile, dispatch or run.
-    sites: list[int] | None = None  # Of the nodes of a run.
-    replayed: bool = False  # Of a dispatch.
-    values: dict[str, Any] | None = None  # Of a scope, or of an interpreted run.
+    call: "Event[_Program] | None" = None  # The enclosing call into the executor.
+    program: _Program = None  # type: ignore[assignment]  # For GRAPH, COMPILE, DISPATCH and RUN.
+    sites: list[int] | None = None  # The call site of each node of a run.
+    replayed: bool = False  # Whether a dispatch replays a captured graph.
+    values: dict[str, Any] | None = None  # Details of a scope or of an interpreted run.
 
     @property
     def duration(self) -> int:
@@ -102,7 +102,7 @@ def publish(event: Event) -> None:
 
 
 def emit(kind: Kind, start: int, **details: Any) -> None:
-    """Publishes something that ends now."""
+    """Publishes an event that began at `start` and ends now."""
     publish(Event(kind, start, now(), call=_open.call, **details))
 
 
@@ -112,7 +112,7 @@ def _collect_fallbacks() -> None:
 
 
 def observed(kind: Kind) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
-    """Makes each outermost call of a function an event, and the cause of those inside it."""
+    """Publishes each outermost call of a function as an event, the `call` of those inside it."""
 
     def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
         @functools.wraps(function)

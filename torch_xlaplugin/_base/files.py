@@ -12,10 +12,10 @@ from typing import IO
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str], disposable: bool = False) -> Iterator[IO[bytes]]:
-    """What is written takes the place of `path` when the block ends without an error.
+    """Yields a stream whose contents replace `path` atomically if the block ends without an error.
 
-    A user's file keeps its permissions and its links, and is on the disk before it is renamed. A
-    `disposable` one is made anew, for its owner alone.
+    A user's file keeps its permissions and symbolic links, and is synced before it is renamed. A
+    `disposable` file, such as a cache entry, is not synced, and only its owner can read it.
     """
     if not disposable and os.path.exists(path) and not os.path.isfile(path):
         with open(path, "wb") as stream:  # A pipe or a device has no contents to keep.

@@ -25,7 +25,7 @@ def find(parser: argparse.ArgumentParser, name: str) -> Path:
 def run(
     script: Path, arguments: Sequence[str], around: contextlib.AbstractContextManager[Any]
 ) -> int:
-    """The exit status. `around` ends before an error of the script is printed."""
+    """Returns the exit status. The context `around` exits before any traceback is printed."""
     sys.argv = [str(script), *arguments]
     sys.path[0] = str(script.resolve().parent)
     path = str(script.absolute())

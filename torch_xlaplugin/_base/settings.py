@@ -1,4 +1,4 @@
-"""Environment variables, read as people type them."""
+"""Parses environment variables, tolerating stray spaces and any letter case."""
 
 import os
 import re
@@ -12,7 +12,7 @@ def text(name: str) -> str:
 
 
 def says_yes(name: str, default: str = "") -> bool:
-    """For a switch that is not ours to refuse: whatever is not yes is no."""
+    """Reads a switch that another library defines. Unknown values are false, not errors."""
     return os.environ.get(name, default).strip().lower() in _TRUE
 
 
@@ -31,7 +31,7 @@ def number(name: str, least: int) -> int | None:
 
 
 def names(name: str, kind: str, known: frozenset[str], retired: str = "") -> frozenset[str]:
-    """A list of some of `known`, or "all". The words of `retired` are accepted and dropped."""
+    """Reads a list of names from `known`, or "all". Names in `retired` are accepted but ignored."""
     given = frozenset(re.findall(r"[^\s,;]+", text(name).lower().replace("-", "_")))
     if unknown := given - known - {"all", *retired.split()}:
         raise ValueError(

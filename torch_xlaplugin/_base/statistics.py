@@ -12,7 +12,7 @@ clear_counters, clear_metrics = _C.clear_counters, _C.clear_metrics
 class Metric(NamedTuple):
     calls: int
     total: float
-    samples: tuple[tuple[float, float], ...]  # The latest, each with its seconds since the epoch.
+    samples: tuple[tuple[float, float], ...]  # The latest, as (seconds since the epoch, value).
 
 
 def metrics() -> dict[str, Metric]:

@@ -26,7 +26,7 @@ def _container_limits() -> Iterator[int]:
 
 @functools.cache
 def count() -> int:
-    """XLA sizes its pool once, so this is fixed by the first use of the device."""
+    """XLA sizes its thread pool once, so the count is fixed at the first use of the device."""
     given = settings.number("PJRT_NPROC", least=1)
     cores = len(os.sched_getaffinity(0))
     return given or min(torch.get_num_threads(), cores, *_container_limits())

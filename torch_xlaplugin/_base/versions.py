@@ -15,13 +15,13 @@ from torch_xlaplugin._base import settings
 # The same as in pyproject.toml. pip only warns when a later install leaves these ranges.
 SUPPORTED = {"torch": ">=2.11,<2.15", "jax": ">=0.10.2,<0.12"}
 
-# The wheels of these for CUDA 12 and for CUDA 13 install to the same paths.
+# The CUDA 12 and CUDA 13 wheels of these libraries install to the same paths.
 _SHARED_FOLDERS = ("cudnn", "nccl", "nvshmem", "cusparselt")
 _PAIRS = [(f"nvidia-{name}-cu12", f"nvidia-{name}-cu13") for name in _SHARED_FOLDERS]
 
 
 def overwritten_libraries(installed: Container[str]) -> str | None:
-    """What is wrong, if two of the `installed` distributions own the same files."""
+    """Describes the conflict if two of the `installed` distributions own the same files."""
     both = [name for pair in _PAIRS if all(name in installed for name in pair) for name in pair]
     if not both:
         return None
@@ -39,7 +39,7 @@ def _is_installed(name: str) -> bool:
 def check() -> None:
     if sys.platform != "linux":
         raise ImportError(f"torch_xlaplugin runs only on Linux, and this is {sys.platform}.")
-    # First, because importing torch may be what such a mixture breaks.
+    # This is checked first, because mixed CUDA wheels can break the import of torch below.
     if problem := overwritten_libraries(set(filter(_is_installed, sum(_PAIRS, ())))):
         warnings.warn(problem, RuntimeWarning, stacklevel=2)
     if settings.flag("XLA_SKIP_VERSION_CHECK"):
@@ -56,7 +56,7 @@ def check() -> None:
 
 @contextlib.contextmanager
 def needing_extra(name: str) -> Iterator[None]:
-    """For a block or a function that imports what only that extra installs."""
+    """Adds the advice to install the extra `name` to a ModuleNotFoundError from the block."""
     try:
         yield
     except ModuleNotFoundError as error:

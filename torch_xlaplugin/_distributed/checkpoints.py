@@ -22,7 +22,7 @@ class CheckpointManager:
 
     Every rank makes one, and makes the same calls. They must all see `path`. With
     `chkpt_on_preemption`, SIGTERM to any rank is held back until the next call of `save` or
-    `save_async`, which saves whatever the step, and then ends every rank by that signal.
+    `save_async`, which saves at any step, and then ends every rank by that signal.
     """
 
     def __init__(
@@ -57,6 +57,7 @@ class CheckpointManager:
             self._votes = dist.new_group(
                 ranks, backend="gloo", use_local_synchronization=bool(process_group)
             )
+        self._dcp_options: Any = {"process_group": self._group, "no_dist": not self._group}
         self._watches = chkpt_on_preemption
         self._is_signalled = self._is_preempted = False
         self._handler: Any = None
@@ -65,7 +66,7 @@ class CheckpointManager:
 
     def _note_signal(self, number: int, frame: object) -> None:
         self._is_signalled = True
-        signal.signal(signal.SIGTERM, self._handler)  # A second one does not wait.
+        signal.signal(signal.SIGTERM, self._handler)  # A second SIGTERM is not held back.
 
     def reached_preemption(self, step: int) -> bool:
         """Whether any rank has had SIGTERM. The ranks wait for each other here."""
@@ -78,50 +79,45 @@ class CheckpointManager:
         return self._is_preempted
 
     def should_save(self, step: int) -> bool:
+        """Whether `step` is a multiple of `save_interval`, or any rank has had SIGTERM."""
         return self.reached_preemption(step) or step % self.save_interval == 0
 
     def all_steps(self) -> list[int]:
-        """Those whose checkpoints are whole, in order."""
-        names = (
-            file.parent.name.removesuffix(".old") for file in self.base_path.glob("*/.metadata")
-        )
+        """The steps that have a complete checkpoint, in order."""
+        markers = self.base_path.glob("*/.metadata")
+        names = (marker.parent.name.removesuffix(".old") for marker in markers)
         return sorted({int(name) for name in names if name.isdecimal()})
 
     def _folder(self, step: int, suffix: str = "") -> Path:
         return self.base_path / f"{step}{suffix}"
 
     def _write(self, step: int, state_dict: dict[str, Any]) -> None:
-        """A folder gets its name when it is whole. One that it replaces is ".old" meanwhile."""
+        """Writes STEP.partial, then renames it. An existing STEP moves aside to STEP.old first."""
         partial, whole, old = (self._folder(step, suffix) for suffix in (".partial", "", ".old"))
-        options: Any = {"process_group": self._group, "no_dist": not self._group}
-        dcp.save(state_dict, checkpoint_id=partial, planner=SPMDSavePlanner(), **options)
+        dcp.save(state_dict, checkpoint_id=partial, planner=SPMDSavePlanner(), **self._dcp_options)
         if not self._group or dist.get_rank(self._group) == 0:
             if whole.exists():
                 shutil.rmtree(old, ignore_errors=True)
                 whole.rename(old)
             partial.rename(whole)
             others = [each for each in self.all_steps() if each != step]
-            dropped = (
-                others[: max(len(others) + 1 - self.max_to_keep, 0)] if self.max_to_keep else []
-            )
+            dropped = [*others, step][: -self.max_to_keep] if self.max_to_keep else []
             stale = [*self.base_path.glob("[0-9]*.partial"), old]
-            for folder in (
-                *stale,
-                *(self._folder(n, suffix) for n in dropped for suffix in ("", ".old")),
-            ):
+            stale += [self._folder(n, suffix) for n in dropped for suffix in ("", ".old")]
+            for folder in stale:
                 (folder / ".metadata").unlink(missing_ok=True)
                 shutil.rmtree(folder, ignore_errors=True)
         if self._group:
             dist.barrier(self._group)
 
     def save(self, step: int, state_dict: dict[str, Any], force: bool = False) -> bool:
-        """Says whether it has saved."""
+        """Saves if `should_save(step)` or `force`, and waits. Returns whether it saved."""
         if is_due := self.save_async(step, state_dict, force):
             self.join()
         return is_due
 
     def save_async(self, step: int, state_dict: dict[str, Any], force: bool = False) -> bool:
-        """Returns once the state is copied to the host. An error is raised by a later call."""
+        """Like `save`, but waits only for a copy to the host. A later call raises any error."""
         if not (self.should_save(step) or force):
             return False
         while self._pending and (
@@ -150,5 +146,4 @@ class CheckpointManager:
                 f"{self.base_path} has checkpoints of the steps {steps}, and not of {step}."
             )
         folder = self._folder(step, "" if self._folder(step).exists() else ".old")
-        options: Any = {"process_group": self._group, "no_dist": not self._group}
-        dcp.load(state_dict, checkpoint_id=folder, planner=SPMDLoadPlanner(), **options)
+        dcp.load(state_dict, checkpoint_id=folder, planner=SPMDLoadPlanner(), **self._dcp_options)

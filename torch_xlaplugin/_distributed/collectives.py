@@ -1,4 +1,4 @@
-"""Records collectives as nodes of the step. Each takes and gives xla tensors."""
+"""Records collectives as nodes of the step. Each takes and returns xla tensors."""
 
 import functools
 import threading
@@ -22,7 +22,7 @@ class _Order:
     """What keeps this process's collectives in order."""
 
     token: torch.Tensor | None = None  # Each collective reads and writes it.
-    thread: int | None = None  # The one that last recorded a collective.
+    thread: int | None = None  # The thread that last recorded a collective.
 
 
 _order = _Order()
@@ -47,34 +47,31 @@ def own_group(groups: Sequence[Sequence[int]] | None) -> Group:
 
 
 def start_pending() -> None:
-    """Comes before any wait on the host: a peer may be waiting for a collective that is pending."""
-    # A thread that saves a checkpoint would cut the loop's step at a random point.
-    if (
-        _order.token is not None
-        and threading.get_ident() == _order.thread
-        and _C.needs_cut(_order.token)
-    ):
+    """Starts pending collectives. Call it before waiting on the host, as a peer may need them."""
+    # Another thread, such as one that saves a checkpoint, would cut the step at a random point.
+    is_recorder = threading.get_ident() == _order.thread
+    if is_recorder and _order.token is not None and _C.needs_cut(_order.token):
         executor.run_pending()
 
 
 @functools.cache
 def _connect(group: Group) -> None:
-    """Gloo gives the members 30 s to connect. Their first compiles can end further apart."""
+    """Connects the group early. Gloo allows 30 s, and first compiles can end further apart."""
     start_pending()
     executor.settle()
     peers.exchange(b"", group)
     local = targets.ranks_sharding(client.rank_devices())
     options: Any = {"kind": "all_reduce:sum", "ranks": size(), "members": list(group), "peers": []}
-    greet = jax.jit(lambda x: lowering.collective(x, [x], **options), out_shardings=local)
-    lowered = greet.lower(jax.ShapeDtypeStruct((), np.int32, sharding=local))
+    warm_up = jax.jit(lambda x: lowering.collective(x, [x], **options), out_shardings=local)
+    lowered = warm_up.lower(jax.ShapeDtypeStruct((), np.int32, sharding=local))
     jax.block_until_ready(lowered.compile(targets.RANKS_OPTIONS)(np.int32(0)))
 
 
 def _check(kind: str, tensors: Sequence[torch.Tensor]) -> None:
     name, _, reduction = kind.partition(":")
     require_xla(name, tensors)
+    is_bitwise = reduction in ("and", "or", "xor")
     for tensor in tensors:
-        is_bitwise = reduction in ("and", "or", "xor")
         if (is_bitwise and tensor.is_floating_point()) or (
             tensor.is_complex() and reduction not in ("", "sum", "mul")
         ):
@@ -85,14 +82,15 @@ def _check(kind: str, tensors: Sequence[torch.Tensor]) -> None:
 def _record(
     kind: str, tensors: list[torch.Tensor], group: Group, others: Sequence[int] = ()
 ) -> list[torch.Tensor]:
-    """With no elements or no peers, nothing has to be sent."""
+    """Records one collective. With no elements or no peers, it only copies locally."""
     if _C.is_tracing():
         raise NotImplementedError("A collective is recorded by itself, not inside a region.")
     if len(group) == 1 or not any(tensor.numel() for tensor in tensors):
-        first = tensors[0]
         if kind == "all_gather":
-            tensors = [first.expand(len(group), *first.shape)]
-        return [t.clone() for t in ([first[0]] if kind.startswith("reduce_scatter") else tensors)]
+            return [tensors[0].expand(len(group), *tensors[0].shape).clone()]
+        if kind.startswith("reduce_scatter"):
+            return [tensors[0][0].clone()]
+        return [tensor.clone() for tensor in tensors]
     _check(kind, tensors)
     if placements.is_spmd():
         raise RuntimeError(
@@ -165,7 +163,7 @@ def broadcast_(tensors: Sequence[torch.Tensor], root: int, group: Group) -> None
 
 @torch.no_grad()
 def transfer(tensors: Sequence[torch.Tensor], source: int, target: int) -> None:
-    """Both ranks call it, and the target's tensors change."""
+    """Overwrites the target rank's tensors with the source's. Both ranks must call it."""
     if source == target:
         raise ValueError(f"Rank {source} cannot exchange a message with itself.")
     results = _record("broadcast", list(tensors), tuple(sorted((source, target))), [source])

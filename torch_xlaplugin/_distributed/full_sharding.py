@@ -1,6 +1,5 @@
 """Fully sharded data parallelism, as marks on a model."""
 
-import itertools
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
@@ -16,7 +15,7 @@ _AXIS = "fsdp"
 
 
 def _dimension_to_split(shape: torch.Size, parts: int) -> int:
-    """The first that needs the least padding."""
+    """The first dimension among those that need the least padding, relative to their size."""
     return min(range(len(shape)), key=lambda dim: (-shape[dim] % parts) / max(shape[dim], 1))
 
 
@@ -65,16 +64,14 @@ class SpmdFullyShardedDataParallel(nn.Module):
             wrap = auto_wrapper_callable or SpmdFullyShardedDataParallel
             recursive_wrap(module, auto_wrap_policy, wrap, only_wrap_children=True, **options)
         for parameter in module.to("xla").parameters():
-            is_marked = marks.marked_spec(parameter) is not None
-            if parameter.ndim and not is_marked:
+            if parameter.ndim and marks.marked_spec(parameter) is None:
                 dim = _dimension_to_split(parameter.shape, mesh.shape()[_AXIS])
                 spec = [_AXIS if d == dim else None for d in range(parameter.ndim)]
                 mark_sharding(parameter, mesh, spec)
 
     def _by_batch(self, tensor: torch.Tensor) -> None:
         if tensor.ndim and tensor.device.type == "xla" and not isinstance(tensor, nn.Parameter):
-            spec = (self._batch_axes, *itertools.repeat(None, tensor.ndim - 1))
-            mark_sharding(tensor, self._mesh, spec)
+            mark_sharding(tensor, self._mesh, [self._batch_axes] + [None] * (tensor.ndim - 1))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         output = self.module(*args, **kwargs)
@@ -117,7 +114,7 @@ def recursive_wrap(
 ) -> tuple[nn.Module, int]:
     """Replaces each part that the policy picks with `wrapper_cls(part, **kwargs)`, leaves first.
 
-    It gives the module or its wrapper, and the number of elements that are now inside wrappers.
+    Returns the module or its wrapper, and the number of elements that are now inside wrappers.
     """
     ignored = set(ignored_params)
 

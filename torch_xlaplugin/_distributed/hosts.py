@@ -11,7 +11,7 @@ from torch_xlaplugin._distributed import collectives
 from torch_xlaplugin._executor.executor import executor
 from torch_xlaplugin._runtime import client, peers
 
-has_failed = False
+has_failed = False  # The launcher sets this until the rank's function has finished cleanly.
 
 
 def rendezvous(tag: str, payload: bytes, group: peers.Group) -> list[bytes]:
@@ -25,7 +25,7 @@ def rendezvous(tag: str, payload: bytes, group: peers.Group) -> list[bytes]:
 
 
 def leave() -> None:
-    """Raises what the last steps raised, before the peers are told that all went well."""
+    """Starts pending collectives, waits for all ranks, and raises any error of the last steps."""
     collectives.start_pending()
     peers.leave()
     if client.is_started():

@@ -31,13 +31,13 @@ def _probe(platform: str) -> tuple[str, int, list[list[int]]]:
     command = [sys.executable, "-c", _PROBE, platform]
     probe = subprocess.run(command, env=environment, capture_output=True, text=True)
     if probe.returncode:
-        client.device()  # It fails likewise, and says why.
+        client.device()  # This fails for the same reason, with a clearer message.
         raise RuntimeError(f"JAX could not count the devices: {probe.stderr}")
     return json.loads(probe.stdout.splitlines()[-1])
 
 
 def _ranks(count: int | None) -> list[dict[str, str]]:
-    """For each process to start, the variables that are its own."""
+    """The rank-specific environment variables of each process to start."""
     platform, machines = client.requested(), 1
     if not (platform and platform.is_host):
         name, machines, places = _probe(platform.backend if platform else "")
@@ -125,6 +125,6 @@ def launch(
 ) -> None:
     """Calls `fn(rank, *args)` in one process for each device, and raises the first failure.
 
-    With one device, with `debug_single_process`, or under torchrun, the call is made right here.
+    With one device, with `debug_single_process`, or under torchrun, it runs in this process.
     """
     spawn(fn, args, 1 if debug_single_process else None, start_method)

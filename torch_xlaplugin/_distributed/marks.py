@@ -31,7 +31,7 @@ def marked_spec(tensor: torch.Tensor) -> Spec | None:
 
 
 def spec_of(tensor: torch.Tensor) -> Spec | None:
-    """Its mark, or else how XLA has split it."""
+    """The tensor's marked spec or, if it has no mark, the sharding that XLA chose for it."""
     if (spec := marked_spec(tensor)) is not None:
         return spec
     buffer = _C.peek(tensor)
@@ -39,14 +39,14 @@ def spec_of(tensor: torch.Tensor) -> Spec | None:
 
 
 def constrain(tensor: torch.Tensor, spec: Spec) -> None:
-    """Changes no value, so autograd need not know. An expanded tensor has none of its own."""
+    """Records a sharding constraint in place, unseen by autograd. Expanded tensors are skipped."""
     is_expanded = any(n > 1 and not s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
     if not is_expanded:
         constraints.CONSTRAIN(tensor, placements.factors(), json.dumps(spec))
 
 
 def mark(tensor: torch.Tensor, spec: Spec) -> None:
-    """A mark belongs to a storage. A view of part of one is split only where it is next used."""
+    """Marks the tensor's storage. A view of part of a storage only gets a sharding constraint."""
     if not covers_storage(tensor):
         return constrain(tensor, spec)
     if _C.placement(tensor) == (index := _index(tensor, spec)):
@@ -95,7 +95,7 @@ def pass_to_gradient(tensor: torch.Tensor, spec: Spec) -> None:
 
 
 def mark_state(optimizer: torch.optim.Optimizer) -> None:
-    """State that has its parameter's shape is split as the parameter is."""
+    """Gives each state tensor that has its parameter's shape the parameter's mark."""
     if not placements.is_spmd():
         return
     for parameter, state in optimizer.state.items():

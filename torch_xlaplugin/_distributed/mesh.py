@@ -69,6 +69,7 @@ class Mesh:
         return f"Mesh({self.device_ids.tolist()}, {self.mesh_shape}, {self.axis_names})"
 
     def size(self) -> int:
+        """The number of devices."""
         return len(self.device_ids)
 
     def shape(self) -> OrderedDict[Axis, int]:
@@ -77,10 +78,12 @@ class Mesh:
         return OrderedDict(zip(names, self.mesh_shape, strict=True))
 
     def get_logical_mesh(self) -> np.ndarray:
+        """The device numbers, as an array of the mesh's shape."""
         return self.device_ids.reshape(self.mesh_shape)
 
     def get_axis_name_idx(self, name: str) -> int | None:
-        return self.axis_names.index(name) if name in (self.axis_names or ()) else None  # type: ignore[union-attr]
+        """The index of the axis `name`, or None if there is no such axis."""
+        return self.axis_names.index(name) if self.axis_names and name in self.axis_names else None
 
     def _index(self, axis: Any) -> int:
         index = self.get_axis_name_idx(axis) if isinstance(axis, str) else axis
@@ -109,7 +112,7 @@ class Mesh:
         )
 
     def _activate(self) -> None:
-        """A program has one order of the devices: that of the mesh that was used last."""
+        """Makes programs use this mesh's order of the devices. A program can have only one."""
         if not placements.is_spmd():
             raise RuntimeError("Sharding needs SPMD. Call runtime.use_spmd() first.")
         if placements.order() != self._order:
@@ -118,9 +121,9 @@ class Mesh:
 
 
 class HybridMesh(Mesh):
-    """An axis has its `ici_mesh_shape` size within a host, times its `dcn_mesh_shape` one across.
+    """A mesh whose axes span `ici_mesh_shape` within a host, times `dcn_mesh_shape` across hosts.
 
-    With one host, or a TPU pod, the devices are cut in order into so many equal parts.
+    It groups the devices by consecutive numbers, not by their real hosts or a TPU's wiring.
     """
 
     def __init__(
@@ -145,15 +148,16 @@ _defaults = types.SimpleNamespace(mesh=None)
 
 
 def set_global_mesh(mesh: Mesh | None) -> None:
-    """The mesh of `SpmdFullyShardedDataParallel`, where it is given none."""
+    """Sets the default mesh of `SpmdFullyShardedDataParallel` and of manual sharding."""
     _defaults.mesh = mesh
 
 
 def get_global_mesh() -> Mesh | None:
+    """The mesh that was given to `set_global_mesh`, or None."""
     return _defaults.mesh
 
 
 def get_1d_mesh(axis_name: str | None = None) -> Mesh:
-    """All the devices along one axis."""
+    """A mesh with all the devices along one axis."""
     count = client.device_count()
     return Mesh(range(count), (count,), None if axis_name is None else (axis_name,))

@@ -22,11 +22,11 @@ from torch_xlaplugin._runtime import placements
 
 
 class _Chunks(torch.Tensor):
-    """Stands for an xla tensor in a planner, through the methods that torch looks for."""
+    """Wraps an xla tensor in the protocol by which torch's planners find a tensor's shards."""
 
     tensor: torch.Tensor
     spec: Spec | None
-    places: dict[tuple[int, ...], shards.Place]  # By corner.
+    places: dict[tuple[int, ...], shards.Place]  # By the offsets at which the shard starts.
     parts: dict[tuple[int, ...], Any]
 
     def __new__(cls, tensor: torch.Tensor) -> "_Chunks":
@@ -57,7 +57,7 @@ class _Chunks(torch.Tensor):
 
 class _Saved(_Chunks):
     def __init__(self, tensor: torch.Tensor) -> None:
-        # Now, since every process takes part in computing a tensor, and only some write it.
+        # Computed here, since every process must take part but only some will write the shards.
         buffers = shards.buffers(tensor, self.spec or ())
         self.parts = {corner: buffers[place.device] for corner, place in self.places.items()}
 
@@ -85,7 +85,7 @@ class _Loaded(_Chunks):
             self.tensor.copy_(*parts.values())
 
 
-def _standing_in(kind: type[_Chunks], state_dict: dict[str, Any]) -> dict[str, Any]:
+def _wrap_xla_tensors(kind: type[_Chunks], state_dict: dict[str, Any]) -> dict[str, Any]:
     if not (placements.is_spmd() and any(getattr(x, "is_xla", False) for x in state_dict.values())):
         return state_dict
     executor.run_pending()
@@ -96,7 +96,7 @@ def _standing_in(kind: type[_Chunks], state_dict: dict[str, Any]) -> dict[str, A
 
 
 def snapshot(state: Any) -> Any:
-    """Of a state dict, for another thread to save while training goes on."""
+    """Copies a state dict to the host, for another thread to save while training goes on."""
     if isinstance(state, Stateful):
         return snapshot(state.state_dict())
     if isinstance(state, Mapping):
@@ -116,17 +116,21 @@ def snapshot(state: Any) -> Any:
 
 
 class SPMDSavePlanner(DefaultSavePlanner):
+    """Makes `torch.distributed.checkpoint.save` write only this process's shards."""
+
     def set_up_planner(
         self, state_dict: dict[str, Any], storage_meta: Any = None, is_coordinator: bool = False
     ) -> None:
         super().set_up_planner(state_dict, storage_meta, is_coordinator)
-        self.state_dict = _standing_in(_Saved, self.state_dict)
+        self.state_dict = _wrap_xla_tensors(_Saved, self.state_dict)
 
 
 class SPMDLoadPlanner(DefaultLoadPlanner):
+    """Makes `torch.distributed.checkpoint.load` read only this process's shards."""
+
     def set_up_planner(self, *args: Any, **kwargs: Any) -> None:
         super().set_up_planner(*args, **kwargs)
-        self.state_dict = _standing_in(_Loaded, self.state_dict)
+        self.state_dict = _wrap_xla_tensors(_Loaded, self.state_dict)
 
     def finish_plan(self, new_plan: planner.LoadPlan) -> planner.LoadPlan:
         self._unread = Counter(item.dest_index.fqn for item in new_plan.items)

@@ -1,6 +1,6 @@
 """The "xla" backend of torch.distributed, and its init method "xla://".
 
-A collective of xla tensors is recorded, so its work is complete at once. CPU tensors, which carry
+A collective of xla tensors is recorded, so its Work is already complete. CPU tensors, which carry
 torch's objects and checkpoint plans, go to Gloo.
 """
 
@@ -40,7 +40,7 @@ def _done(result: Any) -> dist.Work:
 
 
 def _collective(method: Callable[..., Any]) -> Callable[..., dist.Work]:
-    """`method` handles xla tensors, and writes the results to its first argument."""
+    """Sends CPU tensors to Gloo, and the rest to `method`, which writes to its first argument."""
 
     @functools.wraps(method)
     def by_device(self: "ProcessGroupXla", *args: Any, **kwargs: Any) -> dist.Work:
@@ -70,7 +70,7 @@ def _widest(tensors: Sequence[torch.Tensor]) -> int:
 
 
 class ProcessGroupXla(dist.ProcessGroup):
-    """The methods are torch's, whose lists hold one item for each device of a process: here one."""
+    """The process group of `init_process_group("xla")`. Use it through `torch.distributed`."""
 
     def __init__(self, options: Any, backend_options: Any = None) -> None:
         super().__init__(options.group_rank, options.group_size)  # type: ignore[call-arg]
@@ -116,7 +116,7 @@ class ProcessGroupXla(dist.ProcessGroup):
         return self._name
 
     def _reduction(self, opts: Any) -> tuple[str, bool]:
-        """Its name, and whether the result is then divided by the number of ranks."""
+        """Returns the reduction's name, and whether to divide the result by the group size."""
         op = getattr(opts, "reduceOp", opts) or dist.ReduceOp.SUM
         kind = getattr(op, "op", op)
         if kind not in _REDUCTIONS:
@@ -144,12 +144,13 @@ class ProcessGroupXla(dist.ProcessGroup):
                 f"{list(part.shape)}, one for each rank."
             )
 
-    def _trade(self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:
-        """No rank knows the sizes that the others trade, so they agree on the host."""
+    def _exchange(self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:
+        """All-to-all of uneven parts, padded to a size that the ranks agree on through the host."""
         widths = hosts.rendezvous("all_to_all", str(_widest(inputs)).encode(), self._members)
         rows = _rows(inputs, max(map(int, widths)))
         _fill(outputs, collectives.apply("all_to_all", rows, self._members))
 
+    # torch passes lists with an item for each device of the process, which here is one.
     @_collective
     def allreduce(self, tensors: Tensors, opts: Any = None) -> None:
         self._reduce(tree_leaves(tensors), opts)
@@ -214,7 +215,7 @@ class ProcessGroupXla(dist.ProcessGroup):
 
     @_collective
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> None:
-        self._trade(outputs, inputs)
+        self._exchange(outputs, inputs)
 
     @_collective
     def alltoall_base(
@@ -229,11 +230,11 @@ class ProcessGroupXla(dist.ProcessGroup):
             return tensor.split(sizes) if sizes else tensor.unflatten(0, (self.size(), -1)).unbind()
 
         if output_sizes or input_sizes:
-            return self._trade(parts(output, output_sizes), parts(input, input_sizes))
+            return self._exchange(parts(output, output_sizes), parts(input, input_sizes))
         rows = input.unflatten(0, (self.size(), -1))
         output.copy_(collectives.apply("all_to_all", rows, self._members).reshape(output.shape))
 
-    # Their names from torch 2.13 on.
+    # torch 2.13 and later call the methods above by these names.
     all_gather_single = _allgather_base
     all_gather_single_coalesced = allgather_into_tensor_coalesced
     reduce_scatter_single = _reduce_scatter_base
@@ -262,19 +263,18 @@ class ProcessGroupXla(dist.ProcessGroup):
 def in_order(
     theirs: Callable[..., list[dist.Work]], p2p_op_list: list[dist.P2POp]
 ) -> list[dist.Work]:
-    """`batch_isend_irecv`, by pairs of ranks, and within a pair first from the lower rank."""
-    is_list = isinstance(p2p_op_list, list) and all(
-        isinstance(op, dist.P2POp) for op in p2p_op_list
-    )
-    if not (is_list and any(op.tensor.device.type == "xla" for op in p2p_op_list)):
+    """Sorts `batch_isend_irecv` by pair of ranks, then sender, so that all ranks agree on order."""
+    ops = p2p_op_list if isinstance(p2p_op_list, list) else []
+    is_valid = all(isinstance(op, dist.P2POp) for op in ops)
+    if not (is_valid and any(op.tensor.device.type == "xla" for op in ops)):
         return theirs(p2p_op_list)
 
     def place(index: int) -> tuple[Any, ...]:
-        op, me = p2p_op_list[index], world.current().rank
+        op, me = ops[index], world.current().rank
         return sorted([me, op.peer]), me if op.op is dist.isend else op.peer, op.tag
 
-    order = sorted(range(len(p2p_op_list)), key=place)
-    works = dict(zip(order, theirs([p2p_op_list[index] for index in order]), strict=True))
+    order = sorted(range(len(ops)), key=place)
+    works = dict(zip(order, theirs([ops[index] for index in order]), strict=True))
     return [works[index] for index in sorted(works)]
 
 

@@ -1,4 +1,4 @@
-"""What `mark_sharding` gives: the same tensor, with a way to its shards."""
+"""What `mark_sharding` returns: an alias of the tensor, with access to its shards."""
 
 import copy
 from dataclasses import dataclass
@@ -15,7 +15,9 @@ from torch_xlaplugin._runtime import client
 
 @dataclass
 class XLAShard:
-    data: torch.Tensor  # On the CPU. All shards have one shape, with zeros after the tensor's end.
+    """A CPU copy of one device's shard. `unpadded_data` is `data` without its padding."""
+
+    data: torch.Tensor  # All shards have one shape, with zeros after the tensor's end.
     indices: list[slice] | EllipsisType  # Its place in the tensor, or `...` for a whole replica.
     shard_device: str
     replica_id: int
@@ -71,6 +73,7 @@ class XLAShardedTensor(torch.Tensor):
 
     @property
     def sharding_spec(self) -> str:
+        """The sharding in XLA's notation, such as `{devices=[2,1]0,1}` or `{replicated}`."""
         return _shards.describe(self._spec(), self.ndim)
 
     @property

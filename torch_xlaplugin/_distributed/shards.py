@@ -14,13 +14,12 @@ from torch_xlaplugin._lowering.ir.arrays import as_numpy
 from torch_xlaplugin._lowering.ir.sharding import Spec
 from torch_xlaplugin._lowering.ir.specs import TORCH_DTYPES
 from torch_xlaplugin._runtime import client, placements, transfers, world
-
-Window = tuple[slice, ...]
+from torch_xlaplugin._runtime.placements import Window
 
 
 class Place(NamedTuple):
     device: Any
-    window: Window  # Of the tensor. The last ones along a dimension may be short, or empty.
+    window: Window  # Without padding, so the last ones along a dimension may be short or empty.
     replica: int  # How many devices with lower numbers hold the same window.
 
 
@@ -33,21 +32,17 @@ def extent(window: Window) -> tuple[int, ...]:
 
 
 def local_places(shape: Sequence[int], spec: Spec) -> list[Place]:
-    windows = placements.windows(shape, spec)
-    corners = [corner(windows[device]) for device in client.devices()]
+    by_device = placements.sharding_of(spec).devices_indices_map(placements.padded(shape, spec))
+    indices = [by_device[device] for device in client.devices()]
     return [
-        Place(
-            device,
-            tuple(slice(*s.indices(n)[:2]) for s, n in zip(windows[device], shape, strict=True)),
-            corners[:number].count(corners[number]),
-        )
-        for number, device in enumerate(client.devices())
+        Place(device, placements.unpadded(index, shape), indices[:number].count(index))
+        for number, (device, index) in enumerate(zip(client.devices(), indices, strict=True))
         if device.process_index == client.device().process_index
     ]
 
 
 def buffers(tensor: torch.Tensor, spec: Spec) -> dict[Any, jax.Array]:
-    """The finished shard on each device, with its padding. The next step may reuse its memory."""
+    """Computes the padded shard on each local device. The next step may reuse their memory."""
     with torch.no_grad():
         copy = torch.empty_like(tensor).copy_(tensor)
     marks.mark(copy, spec)
@@ -64,13 +59,13 @@ def to_host(buffer: jax.Array) -> torch.Tensor:
     return copy
 
 
-def write(tensor: torch.Tensor, spec: Spec, piece: Callable[[Window], torch.Tensor]) -> None:
-    """Sets `tensor` from the values that `piece` gives for each window of this process."""
+def write(tensor: torch.Tensor, spec: Spec, read: Callable[[Window], torch.Tensor]) -> None:
+    """Sets `tensor` from the values that `read` returns for each window of this process."""
 
     def snapshot(window: Window) -> np.ndarray:
         copy = torch.empty(extent(window), dtype=tensor.dtype, device="cpu")
         if copy.numel():
-            copy.copy_(piece(window).detach())
+            copy.copy_(read(window).detach())
         return transfers.send(as_numpy(copy))
 
     marks.assign(tensor, placements.assemble(tensor.shape, spec, snapshot), spec)
@@ -95,7 +90,7 @@ def from_local_rows(rows: torch.Tensor, spec: Spec) -> torch.Tensor:
 
 
 def describe(spec: Spec | None, rank: int) -> str:
-    """As XLA writes a sharding, with the devices listed in full."""
+    """Formats a spec as XLA prints a sharding, with the devices listed in full."""
     if not spec:
         return "" if spec is None else "{replicated}"
     factors = placements.factors()

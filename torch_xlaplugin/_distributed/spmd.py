@@ -8,11 +8,7 @@ from typing import Any
 import torch
 
 from torch_xlaplugin._distributed import marks, shards
-from torch_xlaplugin._distributed.mesh import (
-    Mesh,
-    PartitionSpec,
-    get_global_mesh,
-)
+from torch_xlaplugin._distributed.mesh import Mesh, PartitionSpec, get_global_mesh
 from torch_xlaplugin._distributed.sharded_tensor import XLAShardedTensor
 from torch_xlaplugin._lowering.ir import sharding
 from torch_xlaplugin._lowering.ir.arrays import require_xla
@@ -22,10 +18,12 @@ from torch_xlaplugin._runtime import placements, world
 
 
 def unwrap_sharded_tensor(t: torch.Tensor) -> torch.Tensor:
+    """The `global_tensor` of an `XLAShardedTensor`. Any other tensor is returned as it is."""
     return t.global_tensor if isinstance(t, XLAShardedTensor) else t
 
 
 def wrap_as_sharded_tensor(t: torch.Tensor) -> XLAShardedTensor:
+    """An alias of an xla tensor that gives access to its shards. Its sharding does not change."""
     return t if isinstance(t, XLAShardedTensor) else XLAShardedTensor(_on_device(t))
 
 
@@ -66,7 +64,7 @@ def mark_sharding(t: torch.Tensor, mesh: Mesh, partition_spec: PartitionSpec) ->
 
 @torch.compiler.disable
 def clear_sharding(t: torch.Tensor) -> torch.Tensor:
-    """Takes the mark off, and gives every device the whole tensor."""
+    """Removes the sharding mark of `t`, and gives every device the whole tensor."""
     tensor = _on_device(t)
     marks.clear(tensor)
     return tensor
@@ -104,7 +102,7 @@ def disable_manual_sharding(
     *,
     mesh: Mesh | None = None,
 ) -> XLAShardedTensor:
-    """The whole tensor of which each device has `t` as its shard."""
+    """Undoes `enable_manual_sharding`: joins each device's `t` into a tensor of `full_shape`."""
     whole, tiles = _on_shards(constraints.FROM_SHARDS, t, partition_spec, mesh)
     if whole.shape != tuple(full_shape):
         raise ValueError(
@@ -128,9 +126,11 @@ class ShardingSpec:
         _resolve(self.mesh, self.partition_spec)
 
     def can_apply(self, t: torch.Tensor) -> bool:
+        """Whether `t` has a dimension for each entry of the partition spec."""
         return t.ndim == len(self.partition_spec)
 
     def apply(self, t: torch.Tensor) -> None:
+        """Calls `mark_sharding` on `t`."""
         mark_sharding(t, self.mesh, self.partition_spec)
 
     def _send(self, host: torch.Tensor) -> torch.Tensor:

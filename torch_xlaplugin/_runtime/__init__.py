@@ -1,1 +1,1 @@
-"""The PJRT client, the processes of a job, and where arrays lie."""
+"""The PJRT client, the processes of a job, and the placement of arrays on devices."""

@@ -12,10 +12,10 @@ from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._runtime import peers, platforms, startup, world
 from torch_xlaplugin._runtime.platforms import Platform
 
-# Each is a thread or a whole process.
+# Each CPU device costs a thread or a whole process.
 MAX_CPU_DEVICES = 256
 
-# A dry run sets this, in the place of XLA_EMULATE.
+# A dry run sets this. It overrides XLA_EMULATE.
 emulated: Platform | None = None
 
 _platform: Platform = platforms.CPU  # Until the runtime has started.
@@ -66,9 +66,9 @@ def _device() -> Any:
         except RuntimeError:
             raise RuntimeError(
                 f"CPU_NUM_DEVICES={count} comes too late: JAX has already started. Call "
-                "torch_xlaplugin.device() before the program's own first use of JAX."
+                "torch_xlaplugin.device() before the script's own first use of JAX."
             ) from None
-    has_its_share = peers.join(_wants_all)
+    joined_with_one_gpu = peers.join(_wants_all)
     # Each GPU that is opened costs hundreds of megabytes of its memory, and may be another job's.
     one_gpu = not _wants_all and jax.config.values[startup.VISIBLE_GPUS] == "all"
     with startup.configured(wanted, one_gpu):
@@ -77,8 +77,8 @@ def _device() -> Any:
     _platform.start(found)
     _C.follow_denormal_mode()
     _C.set_locks_pages(_platform.locks_pages)
-    _left_gpus_closed = not _wants_all and (one_gpu or has_its_share)
-    # TPUs are numbered by where they lie, whichever ranks have them.
+    _left_gpus_closed = one_gpu or joined_with_one_gpu
+    # A TPU's id follows its physical position and not its rank, so the ranks exchange their ids.
     by_id = {str(each.id).encode(): each for each in found.client.devices()}
     _rank_devices = [by_id[i] for i in peers.exchange(str(found.id).encode(), peers.everyone())]
     _owner = os.getpid()
@@ -93,16 +93,16 @@ def device_count() -> int:
 
 
 def open_all() -> None:
-    """From now on this process has all the GPUs that it need not share with another rank."""
+    """Makes this process use all its visible GPUs, unless another rank sees the same ones."""
     global _wants_all
-    is_short = is_started() and device_count() > len(devices())
-    if is_short and world.current().size > 1:
+    has_closed_gpus = is_started() and device_count() > len(devices())
+    if has_closed_gpus and world.current().size > 1:
         raise RuntimeError(
             "This process has joined its job with one GPU, and SPMD needs all of its host's. Call "
             "use_spmd() before the xla device is first used, or set XLA_USE_SPMD=1."
         )
     _wants_all = True
-    if is_short:
+    if has_closed_gpus:
         # Arrays keep the old client alive, until a program needs them and they are moved.
         jax.extend.backend.clear_backends()
         jax.config.update(startup.VISIBLE_GPUS, "all")
@@ -129,7 +129,7 @@ def device() -> Any:
 
 
 def devices() -> list[Any]:
-    """Those of all the processes. A device's number is its position here."""
+    """The devices of all the processes. A device's number is its index in this list."""
     return device().client.devices()
 
 
@@ -144,13 +144,13 @@ def name_of(device: Any) -> str:
 
 
 def platform() -> Platform:
-    """The one that programs and their users see, which may be emulated."""
+    """The platform that users see and programs are lowered for. It may be emulated."""
     device()
     return _platform
 
 
 def platform_of(device: Any) -> Platform:
-    """Also for a device that a dry run has made from a description."""
+    """The platform of `device`, which may be one that a dry run has made from a description."""
     found = platforms.of(device)
     return platform() if found is platform().hardware else found
 

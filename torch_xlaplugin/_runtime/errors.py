@@ -9,7 +9,7 @@ def is_shortage(error: Exception) -> bool:
 
 
 def translated(error: Exception) -> Exception:
-    """Has no traceback, whose frames would keep a whole step's buffers alive."""
+    """Returns a new error with no traceback, since frames would keep the step's buffers alive."""
     if is_shortage(error):
         return torch.OutOfMemoryError(f"The xla device is out of memory. {error}")
     return RuntimeError(f"XLA could not compile or run the step: {type(error).__name__}: {error}")

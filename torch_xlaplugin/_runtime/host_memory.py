@@ -1,4 +1,4 @@
-"""Has malloc reuse the memory of one CPU run for the next.
+"""Makes malloc reuse the memory of one CPU run for the next.
 
 XLA:CPU allocates a run's temporaries as one block, on a thread of its pool. glibc maps a large
 block afresh each time, and the page faults can take a fifth of a step. Only its main arena can hold
@@ -17,7 +17,7 @@ MAX_RETAINED_BYTES = 1 << 30
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8  # From malloc.h.
 _RETAINING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**31 - 1}
-# The values that glibc's own thresholds rise to. Once it has been given any, they are fixed.
+# The maxima of glibc's adaptive thresholds, which stop adapting once mallopt has set any of these.
 _USUAL = {_MMAP_MAX: 1 << 16, _TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 32 << 20}
 
 _libc = ctypes.CDLL(None)

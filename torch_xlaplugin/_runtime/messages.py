@@ -1,11 +1,12 @@
-"""Notices when the ranks disagree about their collectives, which XLA would meet with a hang.
+"""Detects ranks that disagree about their collectives, which would make XLA hang.
 
 Before a run, a rank publishes its latest collectives, and compares them with its neighbours' in
-each group. Of two that disagree, at least the later one sees it, so nothing wrong is exchanged.
+each group. If two ranks disagree, at least the later one notices, so no wrong data is exchanged.
 """
 
 import collections
 import contextlib
+import functools
 import json
 import time
 import zlib
@@ -31,31 +32,32 @@ class Message(NamedTuple):
         return zlib.crc32(self.text.encode())
 
 
+def read_json(store: dist.Store, key: str) -> Any:
+    """Returns None for a missing key, where `store.get` would block."""
+    return json.loads(store.get(key)) if store.check([key]) else None
+
+
 class Log:
-    """Of one rank."""
+    """One rank's record of its collectives and waits, which it publishes through the store."""
 
     def __init__(self, store: dist.Store, rank: int) -> None:
         self._store, self._rank = store, rank
         self._latest: dict[Group, collections.deque[list[int]]] = {}
-        self._explained: set[int] = set()
-        # How many it has begun in each group: up to its last run, the one before, and so on.
+        self._published_codes: set[int] = set()
+        # The collectives begun in each group, as of the latest run, the run before it, and so on.
         self._counts: collections.deque[Counts] = collections.deque([{}] * 3, 3)
         self._on_host: Counts = {}
         self._wait: tuple[float, str, Counts] | None = None
-        self._published: Any = None
+        self._published_state: Any = None
         self._suspected: Any = None
 
-    def _read(self, key: str, store: dist.Store | None = None) -> Any:
-        store = store or self._store
-        return json.loads(store.get(key)) if store.check([key]) else None
-
     def begin(self, messages: Sequence[Message]) -> str | None:
-        """Comes before their run. Gives the disagreement, if there is one."""
+        """Publishes the collectives of a run before it starts. Describes any mismatch."""
         counts, codes = dict(self._counts[0]), collections.defaultdict(list)
         for message in messages:
             codes[message.group].append(code := message.code)
-            if code not in self._explained:
-                self._explained.add(code)
+            if code not in self._published_codes:
+                self._published_codes.add(code)
                 self._store.set(f"message/{code}", message.text)
         self._counts.appendleft(counts)
         for group, new in codes.items():
@@ -66,18 +68,19 @@ class Log:
             self._store.set(f"messages/{group}/{self._rank}", json.dumps([counts[group], ours]))
             place = group.index(self._rank)
             for other in {group[place - 1], group[(place + 1) % len(group)]}:
-                end, theirs = self._read(f"messages/{group}/{other}") or (0, [])
+                end, theirs = read_json(self._store, f"messages/{group}/{other}") or (0, [])
                 known = dict(enumerate(theirs, end - len(theirs) + 1))
                 for number, code in enumerate(ours, counts[group] - len(ours) + 1):
                     if known.get(number, code) != code:
-                        texts = [
-                            self._store.get(f"message/{c}").decode() for c in (code, known[number])
-                        ]
                         return (
-                            f"message {number} between the ranks {list(group)} is {texts[0]} "
-                            f"on rank {self._rank}, but {texts[1]} on rank {other}."
+                            f"message {number} between the ranks {list(group)} is "
+                            f"{self._text(code)} on rank {self._rank}, but "
+                            f"{self._text(known[number])} on rank {other}."
                         )
         return None
+
+    def _text(self, code: int) -> str:
+        return self._store.get(f"message/{code}").decode()
 
     @contextlib.contextmanager
     def _waiting(self, where: str, needs: Counts) -> Iterator[None]:
@@ -88,7 +91,7 @@ class Log:
             self._wait = None
 
     def waiting_for_runs(self, leaving: int) -> contextlib.AbstractContextManager[None]:
-        """For all but the last so many."""
+        """Marks this rank as waiting for all of its runs but the last `leaving`."""
         return self._waiting("collective", self._counts[leaving])
 
     def waiting_on_host(self, group: Group) -> contextlib.AbstractContextManager[None]:
@@ -96,21 +99,18 @@ class Log:
         return self._waiting("barrier", self._on_host)
 
     def deadlock(self, store: dist.Store) -> str | None:
-        """For the watching thread: whether this rank waits, through others, for itself."""
+        """Describes a cycle of waiting ranks that includes this one. The watcher calls it."""
         state, wait = None, self._wait
         if wait and time.monotonic() - wait[0] > STUCK_SECONDS:
-            has = {"collective": self._counts[0], "barrier": self._on_host, "needs": wait[2]}
-            state = {
-                "since": wait[0],
-                "in": wait[1],
-                **{k: list(v.items()) for k, v in has.items()},
-            }
-        if state != self._published:
+            since, where, needs = wait
+            has = {"collective": self._counts[0], "barrier": self._on_host, "needs": needs}
+            state = {"since": since, "in": where, **{k: list(v.items()) for k, v in has.items()}}
+        if state != self._published_state:
             store.set(f"stuck/{self._rank}", json.dumps(state))
-            self._published = state
+            self._published_state = state
         if not state:
             return None
-        # What the others have published may be a moment old, so it has to be seen twice.
+        # The other ranks' states may be stale, so a cycle counts only if it persists.
         found, earlier = self._cycle(store), self._suspected
         if not (found and earlier and earlier[1] == found):
             self._suspected = found and (time.monotonic(), found)
@@ -120,24 +120,20 @@ class Log:
         return "the ranks wait for each other: " + "; ".join(text for text, _ in found) + "."
 
     def _cycle(self, store: dist.Store) -> list[tuple[str, float]] | None:
-        states: dict[int, Any] = {}
-
+        @functools.cache
         def state_of(rank: int) -> Any:
-            if rank not in states:
-                states[rank] = self._read(f"stuck/{rank}", store)
-            return states[rank]
+            return read_json(store, f"stuck/{rank}")
 
         paths: dict[int, list[tuple[str, float]]] = {}
         pending = [self._rank]
         while pending:
             state = state_of(rank := pending.pop())
+            where = state["in"]
             for group, count in state["needs"]:
                 for other in filter(state_of, group):
-                    has = {tuple(g): n for g, n in states[other][state["in"]]}.get(tuple(group), 0)
+                    has = {tuple(g): n for g, n in state_of(other)[where]}.get(tuple(group), 0)
                     if has < count and other not in paths:
-                        text = (
-                            f"rank {rank} for rank {other} in a {state['in']} of the ranks {group}"
-                        )
+                        text = f"rank {rank} for rank {other} in a {where} of the ranks {group}"
                         paths[other] = [*paths.get(rank, []), (text, state["since"])]
                         if other == self._rank:
                             return paths[other]

@@ -31,19 +31,19 @@ TIMEOUT = timedelta(minutes=30)
 _HEARTBEAT_SECONDS = 30
 _POLL_SECONDS = 0.25
 
-# How often this process has begun something that all the members of a group must take part in.
+# For each group, how many collectives and exchanges this process has begun.
 begun: Counter[Group] = Counter()
 
-# Under SPMD, the latest things that all the processes must do in one order, by their numbers.
-_in_step: deque[tuple[int, str]] = deque(maxlen=16)
+# Under SPMD, the latest reads and runs, numbered. All processes must make them in the same order.
+_actions: deque[tuple[int, str]] = deque(maxlen=16)
 
-_adopted: tuple[dist.Store, str] | None = None  # With the host of its server.
+_adopted: tuple[dist.Store, str] | None = None  # init_process_group's store, and its server's host.
 _log: messages.Log | None = None
 _rounds: Counter[Group] = Counter()
 _watcher: threading.Thread | None = None
 _owner: int | None = None
 _has_joined = False
-_dismissed, _left = threading.Event(), threading.Event()
+_stop_watching, _left = threading.Event(), threading.Event()
 
 
 def everyone() -> Group:
@@ -55,7 +55,7 @@ def is_connected() -> bool:
 
 
 def abort(message: str = "") -> NoReturn:
-    """Ends the process at once. An orderly exit would wait for peers that wait for this one."""
+    """Exits immediately. An orderly exit would wait for peers that are waiting for this process."""
     try:
         sys.stdout.flush()
         sys.stderr.write(message and f"torch_xlaplugin: {message}\n")
@@ -65,7 +65,7 @@ def abort(message: str = "") -> NoReturn:
 
 
 def _end_job(shared: dist.Store, message: str) -> NoReturn:
-    """Gives the others time to say it too, before a launcher sees this exit and ends them."""
+    """Publishes a fault and exits, after a pause for the peers to print it before being killed."""
     shared.compare_set("fault", "", message)
     complain(message)
     time.sleep(4 * _POLL_SECONDS)
@@ -73,7 +73,7 @@ def _end_job(shared: dist.Store, message: str) -> NoReturn:
 
 
 def begin(sent: Sequence[messages.Message]) -> None:
-    """Comes before the run that has these collectives."""
+    """Checks a run's collectives against the neighbours'. Call it before the run starts."""
     begun.update(message.group for message in sent)
     if _log and (disagreement := _log.begin(sent)):
         _end_job(store(), disagreement)
@@ -83,8 +83,8 @@ def waiting_for_runs(leaving: int) -> contextlib.AbstractContextManager[None]:
     return _log.waiting_for_runs(leaving) if _log else contextlib.nullcontext()
 
 
-def _silent() -> list[int]:
-    """The ranks that give no sign of life for a while. One that is very busy may be among them."""
+def _unresponsive_ranks() -> list[int]:
+    """The ranks whose heartbeat does not advance for a while. A very busy rank may be included."""
     keys = {rank: f"alive/{rank}" for rank in everyone()}
     try:
         before = {rank: store().add(key, 0) for rank, key in keys.items()}
@@ -95,8 +95,8 @@ def _silent() -> list[int]:
 
 
 def explained(error: Exception) -> Exception:
-    """Of a run with collectives. Gloo and NCCL know a lost rank by its address at best."""
-    if not (ranks := _silent()):
+    """Names the lost ranks in a collective's error. Gloo and NCCL give an address at best."""
+    if not (ranks := _unresponsive_ranks()):
         return error
     lost = " and ".join(map(str, ranks))
     return RuntimeError(f"A collective has failed, and rank {lost} does not answer: {error}")
@@ -104,17 +104,15 @@ def explained(error: Exception) -> Exception:
 
 def keep_step(what: str) -> None:
     """Notes what this process of an SPMD job does next, for the others to compare with theirs."""
-    _in_step.append((_in_step[-1][0] + 1 if _in_step else 0, what))
+    _actions.append((_actions[-1][0] + 1 if _actions else 0, what))
 
 
-def _compare_steps(store: dist.Store, me: world.World) -> None:
-    """Neighbours compare. A process that is out of step waits for the others, so it has time to."""
-    mine = dict(_in_step.copy())
-    store.set(f"in_step/{me.rank}", json.dumps(list(mine.items())))
+def _compare_actions(store: dist.Store, me: world.World) -> None:
+    """Aborts if the next rank has diverged. A diverged process blocks, so polling catches it."""
+    mine = dict(_actions.copy())
+    store.set(f"actions/{me.rank}", json.dumps(list(mine.items())))
     other = (me.rank + 1) % me.size
-    if not store.check([f"in_step/{other}"]):
-        return
-    for number, theirs in json.loads(store.get(f"in_step/{other}")):
+    for number, theirs in messages.read_json(store, f"actions/{other}") or ():
         if mine.get(number, theirs) != theirs:
             abort(
                 f"process {me.rank} {mine[number]}, but process {other} {theirs}. The processes of "
@@ -124,25 +122,24 @@ def _compare_steps(store: dist.Store, me: world.World) -> None:
 
 
 def _watch(store: dist.Store, me: world.World) -> None:
-    """Returns when all have left. A peer that is killed is the launcher's to notice, or XLA's."""
+    """Polls for hangs until all ranks have left. The launcher or XLA notices a killed peer."""
     left: dict[int, dict[Group, int]] = {}
     try:
-        while len(left) < me.size and not _dismissed.is_set():
+        while len(left) < me.size and not _stop_watching.is_set():
             for position in range(len(left), store.add("left", 0)):
                 rank, counts = json.loads(store.get(f"left/{position + 1}"))
                 left[rank] = {tuple(group): count for group, count in counts}
             for rank, counts in left.items():
                 if any(rank in g and n > counts.get(g, 0) for g, n in begun.copy().items()):
-                    _end_job(
-                        store, f"rank {me.rank} waits for rank {rank}, which has already finished."
-                    )
+                    fault = f"rank {me.rank} waits for rank {rank}, which has already finished."
+                    _end_job(store, fault)
             store.add(f"alive/{me.rank}", 1)
             if store.check(["fault"]):
                 _end_job(store, store.get("fault").decode())
             if _log and (deadlock := _log.deadlock(store)):
                 _end_job(store, deadlock)
-            if _in_step:
-                _compare_steps(store, me)
+            if _actions:
+                _compare_actions(store, me)
             time.sleep(_POLL_SECONDS if len(left) < me.size else 0)
     except dist.DistError:
         abort(f"rank {me.rank} has lost the process that started or leads its job.")
@@ -174,7 +171,7 @@ def store() -> dist.Store:
             f"Another process is already rank {me.rank} of this job. A process that inherits RANK "
             "and WORLD_SIZE must keep off the xla device, or be started without them."
         )
-    # A connection of its own, since a wait blocks the one that it is made on.
+    # The watcher and the log get their own connections, since a wait blocks its connection.
     own = shared.clone()  # type: ignore[attr-defined]
     _log = messages.Log(shared.clone(), me.rank)  # type: ignore[attr-defined]
     _watcher = threading.Thread(target=_watch, args=(own, me), name="xla-peers", daemon=True)
@@ -184,7 +181,7 @@ def store() -> dist.Store:
 
 
 def exchange(payload: bytes, group: Group) -> list[bytes]:
-    """The payload of each member, once all have given theirs."""
+    """An all-gather of bytes on the host: returns each member's payload, once all have arrived."""
     if len(group) == 1:
         return [payload]
     shared, rank = store(), world.current().rank
@@ -207,7 +204,7 @@ def exchange(payload: bytes, group: Group) -> list[bytes]:
     assert _log
     with _log.waiting_on_host(group):
         payloads = [b"".join(map(shared.get, keys_of(member))) for member in group]
-    # Whoever has reached this round has read all of the last one.
+    # Every member has reached this round, so all have finished reading the previous round's keys.
     if _rounds[group] > 1:
         for stale in (*keys_of(rank, age=1), key(rank, age=1)):
             shared.delete_key(stale)
@@ -229,15 +226,15 @@ def free_ports(count: int) -> list[int]:
 def join(takes_many: bool) -> bool:
     """Makes the devices of all the processes one runtime. It must precede JAX's first use.
 
-    Says whether it has joined as the only rank that sees its GPUs, and yet taken just one.
+    Returns whether this rank took only one GPU although no other rank sees the same GPUs.
     """
     global _has_joined
     me = world.fix()
     if me.size == 1 or jax.distributed.is_initialized():
         return False
-    greeting = json.dumps([*free_ports(1), *chips.seat()]).encode()
+    greeting = json.dumps([*free_ports(1), *chips.own_view()]).encode()
     answers = list(map(json.loads, exchange(greeting, everyone())))
-    port, seats = answers[0][0], [chips.Seat(*answer[1:]) for answer in answers]
+    port, views = answers[0][0], [chips.GpuView(*answer[1:]) for answer in answers]
     leader = _adopted[1] if _adopted else settings.text("MASTER_ADDR")
     host = LOOPBACK if me.local_size == me.size else leader
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -247,17 +244,17 @@ def join(takes_many: bool) -> bool:
         address,
         me.size,
         me.rank,
-        local_device_ids=chips.gpus_of(me.rank, seats, takes_many),
+        local_device_ids=chips.gpus_of(me.rank, views, takes_many),
         cluster_detection_method="deactivate",
         coordinator_bind_address=address if host in _LOCAL_HOSTS else None,
         heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
     )
     _has_joined = True
-    return not takes_many and seats.count(seats[me.rank]) == 1
+    return not takes_many and views.count(views[me.rank]) == 1
 
 
 def leave() -> None:
-    """Says that this process will begin nothing more, and waits until the others have said so.
+    """Announces that this process will begin no more collectives, and waits for the others to.
 
     Rank 0 hosts XLA's coordinator, and XLA allows only minutes between the first exit and the last.
     """
@@ -265,7 +262,7 @@ def leave() -> None:
     report = json.dumps([world.current().rank, list(begun.items())])
     shared.set(f"left/{shared.add('left', 1)}", report)
     if not _has_joined and settings.flag("TORCHELASTIC_USE_AGENT_STORE"):
-        _dismissed.set()  # It hosts nothing, and nothing counts on it.
+        _stop_watching.set()  # It hosts neither store nor coordinator, so it need not wait.
     assert _watcher is not None
     _watcher.join()
     _left.set()

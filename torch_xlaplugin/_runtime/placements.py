@@ -20,9 +20,11 @@ from torch_xlaplugin._lowering.ir import sharding
 from torch_xlaplugin._lowering.ir.sharding import Spec
 from torch_xlaplugin._runtime import client
 
+Window = tuple[slice, ...]  # The part of an array that one shard holds.
+
 
 class Placement(NamedTuple):
-    """The mark of a storage: the spec of the tensor that covers it in this layout."""
+    """A storage's sharding mark: the layout and the spec of the tensor that covers the storage."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -42,8 +44,8 @@ _spmd = _Spmd()
 
 
 def use_spmd() -> None:
-    # With it, JAX 0.11's partitioner aborts when a value moves between 2x3 and 3x2 tiles. XLA reads
-    # it once, and not from a compile's options. Without dashes, XLA_FLAGS names a file.
+    # With this flag on, JAX 0.11's partitioner aborts when a value moves between 2x3 and 3x2 tiles.
+    # XLA reads it once, and only from XLA_FLAGS, which names a file unless it starts with dashes.
     flag, given = "--xla_enable_hlo_sharding_v3", settings.text("XLA_FLAGS")
     if flag not in given and given[:2] in ("", "--"):
         os.environ["XLA_FLAGS"] = f"{given} {flag}=false".strip()
@@ -85,7 +87,7 @@ def order() -> tuple[int, ...]:
 
 
 def set_order(numbers: tuple[int, ...]) -> None:
-    """Arrays that lie in another order are moved when a program next needs them."""
+    """Reorders the mesh's devices. Existing arrays are moved when a program next needs them."""
     _spmd.order = numbers
     for cached in (mesh, sharding_of, is_current):
         cached.cache_clear()
@@ -125,25 +127,18 @@ def padded(shape: Sequence[int], spec: Spec) -> tuple[int, ...]:
     return tuple(size + -size % parts for size, parts in zip(shape, tiles, strict=True))
 
 
-def windows(shape: Sequence[int], spec: Spec) -> dict[Any, tuple[slice, ...]]:
-    """The part of the padded array that each device holds."""
-    stored = padded(shape, spec)
-    return {
-        device: tuple(slice(*s.indices(size)[:2]) for s, size in zip(index, stored, strict=True))
-        for device, index in sharding_of(spec).devices_indices_map(stored).items()
-    }
+def unpadded(index: Window, shape: Sequence[int]) -> Window:
+    """Clips a shard's slices of the padded array to the real `shape`."""
+    return tuple(slice(*s.indices(size)[:2]) for s, size in zip(index, shape, strict=True))
 
 
-def assemble(
-    shape: Sequence[int], spec: Spec, piece: Callable[[tuple[slice, ...]], np.ndarray]
-) -> jax.Array:
-    """`piece(window)` gives the host's values for a window of this process, less any padding."""
+def assemble(shape: Sequence[int], spec: Spec, read: Callable[[Window], np.ndarray]) -> jax.Array:
+    """Builds a sharded array. `read(window)` returns the unpadded values of a local shard."""
     stored = padded(shape, spec)
     wanted = sharding_of(spec).shard_shape(stored)
 
-    def shard(index: tuple[slice, ...] | None) -> np.ndarray:
-        bounds = zip(index or (), shape, strict=True)
-        values = np.asarray(piece(tuple(slice(*s.indices(size)[:2]) for s, size in bounds)))
+    def shard(index: Window | None) -> np.ndarray:
+        values = np.asarray(read(unpadded(index or (), shape)))
         if values.shape == wanted:
             return values
         return np.pad(values, [(0, a - b) for a, b in zip(wanted, values.shape, strict=True)])
@@ -153,12 +148,12 @@ def assemble(
 
 
 def put(values: np.ndarray, spec: Spec) -> jax.Array:
-    """Each device gets its own part of the host's array, and no more."""
+    """Uploads a host array, sending each device only its own shard."""
     return assemble(values.shape, spec, values.__getitem__)
 
 
 def moved(array: jax.Array) -> jax.Array:
-    """An array from before SPMD, or from another order of the devices, on the present mesh."""
+    """Moves an array from before SPMD, or from another device order, to the current mesh."""
     if array.is_fully_replicated:
         return put(np.asarray(array), ())
     return jax.device_put(array, sharding_of(spec_of(array.sharding)))

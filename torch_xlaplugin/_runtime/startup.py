@@ -18,14 +18,14 @@ def _will_use_host(asked: platforms.Platform | None) -> bool:
 
 
 def prepare_heap() -> None:
-    """Runs on import, since XLA's threads would take over any arena that exists by its start."""
+    """Runs on import, since XLA's threads would reuse any malloc arena made before they start."""
     if _will_use_host(platforms.named(settings.text("PJRT_DEVICE"))):
         host_memory.heap.share()
 
 
 @contextlib.contextmanager
 def configured(platform: platforms.Platform | None, one_gpu: bool) -> Iterator[None]:
-    """For the block that starts JAX. If that fails, another platform can still be chosen."""
+    """Wraps the start of JAX. A failure restores its options, so another platform can be tried."""
     for each in platforms.ALL:
         each.configure(may_be_chosen=platform in (None, each))
     wanted = {}
@@ -37,8 +37,8 @@ def configured(platform: platforms.Platform | None, one_gpu: bool) -> Iterator[N
     before = {name: jax.config.values[name] for name in wanted}
     for name, value in wanted.items():
         jax.config.update(name, value)
-    # XLA reads this as it makes its pool. A child process has to choose for itself, and a GPU's
-    # compiler should keep all the cores although torchrun gives each rank one thread.
+    # XLA sizes its thread pool by this variable. It is unset afterwards, so children do not inherit
+    # it. A GPU's compiler is left all the cores, although torchrun gives each rank one thread.
     if is_ours := _will_use_host(platform) and not settings.text("PJRT_NPROC"):
         os.environ["PJRT_NPROC"] = str(threads.count())
     try:

@@ -21,7 +21,7 @@ def _account(time: str, volume: str, kind: events.Kind, start: int, array: np.nd
 
 
 def _require_room(count: int) -> None:
-    """Not every allocator holds itself to the limit that the user has set."""
+    """Checks a large upload against the user's memory limit, which not every allocator enforces."""
     free = client.platform().shortage(client.device(), count) if count >= _LARGE_BYTES else None
     if free is not None:
         raise MemoryError(f"An upload needs {count:,} bytes, and {free:,} are free.")
@@ -46,7 +46,7 @@ def upload(snapshot: np.ndarray, placement: int = 0, counts: bool = True) -> jax
 
 
 def lock_pages(address: int, size: int) -> bool:
-    """If it fails, as it does past the system's limit, XLA stages the transfers as usual."""
+    """Pins host memory. If that fails, as past the system's limit, XLA stages the transfers."""
     try:
         client.platform().lock_pages(client.device(), address, size)
     except jax.errors.JaxRuntimeError:
@@ -63,18 +63,18 @@ def unlock_pages(address: int) -> bool:
 
 
 def send(snapshot: np.ndarray) -> np.ndarray:
-    """For an array that travels as an argument of a run, whose time then includes the copy."""
+    """Counts the upload of an array that is passed to a run, whose time includes the copy."""
     if not _C.is_tracing():
         _account(*_UPLOAD, events.now(), snapshot)
     return snapshot
 
 
-def _is_spread(buffer: jax.Array) -> bool:
+def _needs_peers(buffer: jax.Array) -> bool:
     return not (buffer.is_fully_addressable or buffer.is_fully_replicated)
 
 
 def _gathered(buffer: jax.Array) -> jax.Array:
-    """Other processes hold some of the shards, and must be reading the same tensor."""
+    """Replicates an array with shards in other processes, which must be reading it too."""
     if not peers.all_agree(repr(("read", buffer.shape, buffer.dtype))):
         raise RuntimeError("All the processes of an SPMD job must read a sharded tensor together.")
     assert isinstance(buffer.sharding, NamedSharding)
@@ -83,9 +83,9 @@ def _gathered(buffer: jax.Array) -> jax.Array:
 
 
 def fetch(buffer: jax.Array | np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """On CPU this is the buffer's own memory, which is not donated while the array lives."""
+    """Downloads a buffer. On the CPU this is a view, which prevents donation while it lives."""
     start = events.now()
-    if isinstance(buffer, jax.Array) and _is_spread(buffer):
+    if isinstance(buffer, jax.Array) and _needs_peers(buffer):
         buffer = _gathered(buffer)
     array = client.platform().to_host(buffer)
     if array.shape != shape:
@@ -95,6 +95,5 @@ def fetch(buffer: jax.Array | np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def fetch_alone(buffer: jax.Array | np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
-    """None if other processes would have to take part."""
-    is_spread = isinstance(buffer, jax.Array) and _is_spread(buffer)
-    return None if is_spread else fetch(buffer, shape)
+    """Like `fetch`, but returns None if other processes would have to take part."""
+    return None if isinstance(buffer, jax.Array) and _needs_peers(buffer) else fetch(buffer, shape)

@@ -15,16 +15,18 @@ class World(NamedTuple):
 _fixed: World | None = None
 
 
-def _from_environment() -> World:
-    size = settings.number("WORLD_SIZE", least=1)
-    if size in (None, 1) or not settings.text("RANK"):
-        return World()
-    rank = settings.number("RANK", least=0)
-    assert rank is not None and size is not None
-    if rank >= size:
-        raise ValueError(f"RANK={rank} is outside a job of WORLD_SIZE={size} processes.")
+def _with_local_rank(rank: int, size: int) -> World:
     local_rank = settings.number("LOCAL_RANK", least=0) or 0
     return World(rank, size, local_rank, settings.number("LOCAL_WORLD_SIZE", least=1) or 1)
+
+
+def _from_environment() -> World:
+    size = settings.number("WORLD_SIZE", least=1) or 1
+    if size == 1 or (rank := settings.number("RANK", least=0)) is None:
+        return World()
+    if rank >= size:
+        raise ValueError(f"RANK={rank} is outside a job of WORLD_SIZE={size} processes.")
+    return _with_local_rank(rank, size)
 
 
 def current() -> World:
@@ -32,22 +34,16 @@ def current() -> World:
 
 
 def fix() -> World:
-    """Once the runtime has started, a change to the environment changes nothing."""
+    """Freezes this process's rank, so that later changes to the environment have no effect."""
     global _fixed
     _fixed = current()
     return _fixed
 
 
 def adopt(rank: int, size: int, is_one_host: bool) -> bool:
-    """Takes a place that the environment does not give, unless it is too late. Says if it has."""
+    """Takes this rank and returns True, unless one is frozen or set in the environment."""
     global _fixed
     if _fixed or current().size > 1 or size == 1:
         return False
-    local_rank = settings.number("LOCAL_RANK", least=0)
-    if is_one_host:
-        _fixed = World(rank, size, rank, size)
-    else:
-        _fixed = World(
-            rank, size, local_rank or 0, settings.number("LOCAL_WORLD_SIZE", least=1) or 1
-        )
+    _fixed = World(rank, size, rank, size) if is_one_host else _with_local_rank(rank, size)
     return True

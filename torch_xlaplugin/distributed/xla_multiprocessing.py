@@ -18,7 +18,7 @@ def spawn(
     daemon: bool = False,
     start_method: str = "spawn",
 ) -> None:
-    """`launch`, on the first `nprocs` devices. It waits, whatever `join` and `daemon` say."""
+    """Like `launch`, on the first `nprocs` devices. It waits, and ignores `join` and `daemon`."""
     _launcher.spawn(fn, args, nprocs, start_method)
 
 

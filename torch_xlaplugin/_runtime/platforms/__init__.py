@@ -14,7 +14,7 @@ ALL = CPU, CUDA, TPU
 
 
 def named(name: str) -> Platform | None:
-    """As a user or JAX spells it."""
+    """Finds a platform by its name, as a user or JAX spells it."""
     return next((platform for platform in ALL if platform.answers_to(name)), None)
 
 
@@ -43,5 +43,5 @@ def _emulation(given: str) -> Platform | None:
 
 
 def emulated() -> Platform | None:
-    """The one that the environment asks the CPU to act as."""
+    """The accelerator that XLA_EMULATE asks the CPU to emulate, if any."""
     return _emulation(settings.text("XLA_EMULATE"))

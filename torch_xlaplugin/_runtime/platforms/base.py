@@ -1,4 +1,4 @@
-"""What the rest of the package may ask of a platform, with an accelerator's answers."""
+"""The interface of a platform. Its defaults suit an accelerator."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -20,7 +20,7 @@ class Memory(NamedTuple):
 
 
 def free_if_short(limit: int, used: int, more: int) -> int | None:
-    """The answer of `Platform.shortage`, for memory of which `used` bytes are taken."""
+    """Returns the free bytes if `more` bytes do not fit beside the `used` ones, otherwise None."""
     return None if used + more <= limit else max(limit - used, 0)
 
 
@@ -33,14 +33,14 @@ class Platform:
     is_emulated = False
     # Whether a device that one process has opened is closed to the others.
     is_exclusive = False
-    # Whether it can read pinned memory directly. It then has `lock_pages` and `unlock_pages`.
+    # Whether the device reads pinned memory directly. Only then is `lock_pages` called.
     locks_pages = False
 
     autocast_dtype = torch.bfloat16
     # The device type whose `torch.autocast` also applies to xla tensors.
     autocast_alias: str | None = None
 
-    # What to add to the options if a compile fails, and what if it fails again.
+    # More conservative options, for the first and the second retry of a failed compile.
     plainer_options: ClassVar[Options] = {}
     plainest_options: ClassVar[Options] = {}
 
@@ -49,38 +49,38 @@ class Platform:
 
     @property
     def backend(self) -> str:
-        """JAX's name for it."""
+        """JAX's name for this platform."""
         return self.name.lower()
 
     @property
     def hardware(self) -> "Platform":
-        """What really runs the programs."""
+        """The platform that really runs the programs: the CPU, if this one is emulated."""
         return self
 
     def answers_to(self, name: str) -> bool:
         return name.strip().upper() == self.name
 
     def is_present(self) -> bool:
-        """Whether this machine seems to have one. It does not start JAX."""
+        """Whether this machine seems to have such a device, judged without starting JAX."""
         raise NotImplementedError
 
     def configure(self, may_be_chosen: bool) -> None:
-        """Comes before JAX starts, for every platform."""
+        """Called on every platform before JAX starts, to set environment variables."""
 
     def start(self, device: Any) -> None:
-        """Comes once JAX has started on this one."""
+        """Called on the chosen platform, once JAX has started."""
 
     def kind_of(self, device: Any) -> str:
         return device.device_kind
 
     def visible_devices(self) -> int | None:
-        """Also those that are not open, where a process opens only the one that it needs."""
+        """Counts this process's devices, opened or not. None if it always opens them all."""
         return None
 
     def rank_variables(
         self, places: Sequence[Sequence[int]], hosts: int, count: int | None
     ) -> list[dict[str, str]]:
-        """For each process that `launch` starts, its own. `places` has each device's position."""
+        """The environment of each rank that `launch` starts. `places` has device coordinates."""
         if count is not None and count > len(places):
             raise ValueError(
                 f"nprocs={count} needs a device for each process, but there are {len(places)}. On "
@@ -89,15 +89,15 @@ class Platform:
         return [{}] * (count or len(places))
 
     def compile_options(self, devices: int, deterministic: bool) -> Options:
-        # Left on, XLA skips roundings to half precision that eager makes, and GradScaler looks for.
+        # Otherwise XLA skips eager's roundings to half precision, whose overflow GradScaler needs.
         return {"xla_allow_excess_precision": False}
 
     def autotuning_options(self, folder: Callable[[], Path | None], readonly: bool) -> Options:
-        """Those that keep the autotuner's results in a folder, which the call makes."""
+        """Options that cache the autotuner's results. Calling `folder` creates their folder."""
         return {}
 
     def library_versions(self) -> Sequence[object]:
-        """Of whatever, besides XLA, an executable depends on."""
+        """The versions of whatever an executable depends on besides XLA, for the cache key."""
         return ()
 
     def to_device(self, array: np.ndarray, device: Any) -> jax.Array:
@@ -113,20 +113,20 @@ class Platform:
         device.client.dma_unmap(address)
 
     def dlpack_device(self, device: Any) -> tuple[DLDeviceType, int] | None:
-        """None if DLPack cannot describe its memory."""
+        """DLPack's device type and index, or None if DLPack cannot describe this memory."""
         return None
 
     def memory(self, device: Any) -> Memory | None:
-        """None if its allocator keeps no account."""
+        """The device's memory statistics, or None if its allocator keeps none."""
         stats = device.memory_stats() or {}
         if not stats.get("bytes_limit"):
             return None
         return Memory(stats["bytes_in_use"], stats["peak_bytes_in_use"], stats["bytes_limit"])
 
     def shortage(self, device: Any, more: int, held: int = 0) -> int | None:
-        """The bytes that are free, if they are fewer than `more`.
+        """Returns the free bytes if allocating `more` would run out of memory, otherwise None.
 
-        At least `held` bytes are in use by then, whatever the allocator says now.
+        At least `held` bytes count as in use, whatever the allocator reports now.
         """
         memory = self.memory(device)
         return free_if_short(memory.limit, max(memory.used, held), more) if memory else None

@@ -20,7 +20,7 @@ from torch_xlaplugin._runtime.platforms.base import Memory, Options, Platform, f
 MEMORY_FRACTION = 0.95
 
 _ALLOCATOR, _PREALLOCATE = "XLA_PYTHON_CLIENT_ALLOCATOR", "XLA_PYTHON_CLIENT_PREALLOCATE"
-# JAX refuses to see both.
+# JAX raises if both are set.
 _FRACTIONS = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _POOLED = "cuda_async"
 
@@ -47,7 +47,7 @@ class Cuda(Platform):
     autocast_dtype = torch.float16
     autocast_alias = "cuda"
 
-    # The first leaves every matrix product to cuBLAS.
+    # The first retry leaves every matmul to cuBLAS.
     plainer_options: ClassVar[Options] = {"xla_gpu_enable_triton_gemm": False}
     plainest_options: ClassVar[Options] = {
         **plainer_options,
@@ -66,11 +66,11 @@ class Cuda(Platform):
         return hardware_utils.has_visible_nvidia_gpu()
 
     def configure(self, may_be_chosen: bool) -> None:
-        """Chooses an allocator that takes memory as it is needed, and under which what fits runs.
+        """Chooses an allocator that takes memory on demand and does not fragment.
 
-        XLA's own, BFC, either takes its whole share at the start, or grows in regions that it never
-        merges. A step's temporaries are one block, which may then fit in no region. The driver's
-        pool maps any free pages into such a block.
+        XLA's BFC allocator either takes its whole share at the start, or grows in regions that it
+        never merges. A step's temporaries are one block, which may then fit in no region. The
+        driver's pool maps any free pages into such a block.
         """
         if not self.is_present():
             # JAX will pass over CUDA, but an installed plugin would first print a traceback.
@@ -91,9 +91,9 @@ class Cuda(Platform):
             os.environ[_FRACTIONS[-1]] = str(fraction)
 
     def start(self, device: Any) -> None:
-        """Unless it preallocates, XLA gives the pool no limit, and has it keep nothing.
+        """Sets the pool's limit and release threshold, which XLA sets only if it preallocates.
 
-        The driver would then unmap the memory of a step at each wait, and map it for the next.
+        With no threshold, the driver would unmap a step's memory at each wait, and map it again.
         """
         if settings.text(_ALLOCATOR).lower() != _POOLED or _preallocates():
             return
@@ -107,13 +107,13 @@ class Cuda(Platform):
         return jax_libraries.cuda_versions.cuda_device_count()
 
     def compile_options(self, devices: int, deterministic: bool) -> Options:
-        options = {**super().compile_options(devices, deterministic)}
+        options = dict(super().compile_options(devices, deterministic))
         if devices > 1:
             # It overlaps collectives with arithmetic. XLA turns it on only from Hopper on.
             options["xla_gpu_enable_latency_hiding_scheduler"] = True
         if deterministic:
             options["xla_gpu_deterministic_ops"] = True
-            # Or a deterministic scatter, such as an embedding's gradient, would become a loop.
+            # Otherwise a deterministic scatter, such as an embedding's gradient, becomes a loop.
             options["xla_gpu_enable_scatter_determinism_expander"] = True
         return options
 

@@ -37,12 +37,12 @@ class Pool:
     def __init__(self, ordinal: int) -> None:
         device, self._pool, self._context = _device(ordinal), c_void_p(), c_void_p()
         _call("cuDeviceGetDefaultMemPool", byref(self._pool), device)
-        _call("cuDevicePrimaryCtxRetain", byref(self._context), device)  # It is XLA's own.
+        _call("cuDevicePrimaryCtxRetain", byref(self._context), device)  # XLA uses this context.
         _call("cuDeviceTotalMem_v2", byref(total := c_size_t()), device)
         self.device_bytes = total.value
 
     def keep(self, count: int) -> None:
-        """Has it hold on to so many freed bytes."""
+        """Makes the pool keep up to `count` bytes when it is idle, instead of releasing them."""
         _call("cuMemPoolSetAttribute", self._pool, _RELEASE_THRESHOLD, byref(c_uint64(count)))
 
     def _bytes(self, attribute: int) -> int:
@@ -56,11 +56,11 @@ class Pool:
         return self._bytes(_USED_MEM_HIGH)
 
     def reserved(self) -> int:
-        """The bytes that it has from the GPU, in use or not."""
+        """The bytes that the pool has taken from the GPU, in use or not."""
         return self._bytes(_RESERVED_MEM_CURRENT)
 
     def unclaimed(self) -> int:
-        """The bytes of the GPU that neither it nor any other process has."""
+        """The bytes of the GPU that neither this process nor any other has taken."""
         _call("cuCtxPushCurrent_v2", self._context)
         try:
             _call("cuMemGetInfo_v2", byref(free := c_size_t()), byref(c_size_t()))

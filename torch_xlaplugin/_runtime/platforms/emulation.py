@@ -1,4 +1,4 @@
-"""The CPU in an accelerator's place.
+"""Emulates an accelerator on the CPU.
 
 An emulated platform is the real one with three things swapped: the client, the calls of libraries
 such as cuDNN, and the memory, which is the host's but has a limit and is reached only by copies.
@@ -22,7 +22,7 @@ from torch_xlaplugin._runtime.platforms.tpu import Tpu
 
 class Emulated(Platform):
     is_emulated = True
-    # Whether it refuses what exceeds its memory, and to share that memory with the host.
+    # Whether it enforces the memory limit, and refuses to share buffers through DLPack.
     is_strict = True
 
     def __init__(self, kind: str, memory_bytes: int, capability: int = 0) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Gpu(NamedTuple):
-    """From NVIDIA's data sheets, and the CUDA guide's table of compute capabilities."""
+    """The figures are from NVIDIA's data sheets and the CUDA guide's table of capabilities."""
 
     name: str
     capability: int  # 86 stands for 8.6.
@@ -30,7 +30,7 @@ DEFAULT = "h100"
 
 
 def find(name: str) -> Gpu:
-    """Its name may be typed as in "NVIDIA A100 40GB"."""
+    """Finds a GPU by its key, or by a longer name such as "NVIDIA A100 40GB"."""
     words = [word for word in re.split(r"[\s_-]+", name.lower()) if word]
     key = "-".join(word for word in words if word not in ("nvidia", "tesla", "80gb"))
     if key not in GPUS:

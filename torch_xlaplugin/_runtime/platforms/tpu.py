@@ -29,10 +29,9 @@ def _one_chip_each(grid: Sequence[int], ports: Sequence[int]) -> list[dict[str, 
     }
     visible = settings.text("TPU_VISIBLE_CHIPS")
     names = visible.replace(" ", "").split(",") if visible else map(str, range(len(ports)))
-    own = "CLOUD_TPU_TASK_ID", "TPU_VISIBLE_CHIPS", "TPU_PROCESS_PORT"
     return [
-        shared | dict(zip(own, (str(rank), name, str(port)), strict=True))
-        for rank, (name, port) in enumerate(zip(names, ports, strict=False))
+        dict(shared, CLOUD_TPU_TASK_ID=str(rank), TPU_VISIBLE_CHIPS=name, TPU_PROCESS_PORT=port)
+        for rank, (name, port) in enumerate(zip(names, map(str, ports), strict=False))
     ]
 
 
@@ -42,7 +41,7 @@ class Tpu(Platform):
     is_exclusive = True
 
     def chips(self, requested: Platform | None = None) -> int:
-        """Those of this host that JAX could open. It does not load their library."""
+        """Counts the TPU chips of this host that JAX could open, without loading libtpu."""
         if requested not in (None, self) or importlib.util.find_spec("libtpu") is None:
             return 0
         return sum(map(_is_chip, _PCI_DEVICES.glob("*")))
@@ -53,7 +52,7 @@ class Tpu(Platform):
     def rank_variables(
         self, places: Sequence[Sequence[int]], hosts: int, count: int | None
     ) -> list[dict[str, str]]:
-        # The two cores of an older chip are devices at one place.
+        # The two cores of an older chip are two devices with the same coordinates.
         grid = [len(set(axis)) for axis in zip(*places, strict=True)]
         total = math.prod(grid)
         if hosts > 1:

@@ -1,4 +1,4 @@
-"""Policies that pick the submodules to wrap, which are torch's own, and their use."""
+"""torch's policies that pick the submodules to wrap, and `recursive_wrap` to apply one."""
 
 from torch.distributed.fsdp.wrap import (
     always_wrap_policy,

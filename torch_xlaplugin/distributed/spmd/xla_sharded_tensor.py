@@ -1,4 +1,4 @@
-"""What `mark_sharding` gives: the same tensor, with a way to its shards."""
+"""What `mark_sharding` returns: an alias of the tensor, with access to its shards."""
 
 from torch_xlaplugin._distributed.sharded_tensor import XLAShard, XLAShardedTensor
 
