@@ -10,11 +10,11 @@ __all__ = ["_get_xla_sharding_spec", "_xla_get_tensor_id"]
 
 
 def _get_xla_sharding_spec(tensor: torch.Tensor) -> str:
-    """In XLA's notation, as in "{devices=[2,2]0,1,2,3}". Empty if neither marked nor split."""
+    """The sharding in XLA's notation, as in "{devices=[2,2]0,1,2,3}", or "" if it has none."""
     _require_xla("_get_xla_sharding_spec", [tensor])
     return _shards.describe(_marks.spec_of(tensor), tensor.ndim)
 
 
 def _xla_get_tensor_id(tensor: torch.Tensor) -> int:
-    """Equal for tensors that share a storage."""
+    """A number that is equal for tensors that share a storage."""
     return tensor.untyped_storage().data_ptr()

@@ -1,4 +1,4 @@
-"""The precision of float32 products on an accelerator, under torch_xla's names."""
+"""The precision of float32 matmuls on an accelerator, under torch_xla's names."""
 
 import torch
 
@@ -15,4 +15,5 @@ def set_mat_mul_precision(precision: str) -> None:
 
 
 def get_mat_mul_precision() -> str:
+    """`torch.get_float32_matmul_precision`, with `"default"` for torch's `"medium"`."""
     return torch.get_float32_matmul_precision().replace("medium", "default")

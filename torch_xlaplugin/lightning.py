@@ -1,4 +1,4 @@
-"""The xla device for programs that import `lightning`."""
+"""The accelerator and strategies of the xla device, for scripts that import `lightning`."""
 
 from lightning import fabric as _fabric
 from lightning import pytorch as _pl

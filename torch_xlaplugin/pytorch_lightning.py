@@ -1,4 +1,4 @@
-"""The xla device for programs that import `pytorch_lightning`."""
+"""The accelerator and strategies of the xla device, for scripts that import `pytorch_lightning`."""
 
 import lightning_fabric as _fabric
 import pytorch_lightning as _pl

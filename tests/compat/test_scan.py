@@ -17,7 +17,7 @@ from torch_xlaplugin.experimental.gradient_accumulation import gradient_accumula
 from torch_xlaplugin.experimental.scan import scan
 from torch_xlaplugin.experimental.scan_layers import scan_layers
 
-pytestmark = pytest.mark.filterwarnings("error:.*has recorded every turn")
+pytestmark = pytest.mark.filterwarnings("error:.*has recorded every iteration")
 
 PARTITIONS = pytest.mark.parametrize(
     "options",
@@ -163,7 +163,7 @@ class Checkpointed(nn.Linear):
 def test_layers_that_change_buffers_or_reach_past_their_call_run_one_by_one(kind):
     host, device = twins(nn.ModuleList(kind() for _ in range(3)).double())
     x = doubles(4, 3)
-    with pytest.warns(UserWarning, match="scan_layers has recorded every turn"):
+    with pytest.warns(UserWarning, match="scan_layers has recorded every iteration"):
         assert_close(trained(device, x.to(XLA)), trained(host, x))
 
 

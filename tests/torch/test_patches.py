@@ -66,8 +66,8 @@ def test_a_patch_whose_constant_has_moved_is_not_silent(monkeypatch):
     monkeypatch.setattr(
         torch.Tensor, "__deepcopy__", lambda self: self.device.type in ("lazy", "mps")
     )
-    with pytest.raises(ImportError, match='no list of devices with "xla" in it'):
-        patches.replace("torch.Tensor.__deepcopy__", patches._forget_xla)
+    with pytest.raises(ImportError, match='compares nothing with "xla"'):
+        patches.replace("torch.Tensor.__deepcopy__", patches._never_xla)
 
 
 def test_a_triton_kernel_refuses_xla_tensors_and_takes_others():

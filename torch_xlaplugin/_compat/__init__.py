@@ -1,1 +1,1 @@
-"""What exists only for torch_xla's scripts, and for other libraries."""
+"""The implementations of the names that exist only for scripts written for torch_xla."""

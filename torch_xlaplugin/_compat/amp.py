@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from torch_xlaplugin._runtime import client
-from torch_xlaplugin._torch.optimizers.groups import parameters
+from torch_xlaplugin._torch.optimizers.groups import gradients
 
 
 class autocast(torch.amp.autocast):  # noqa: N801 (torch's name)
-    """Runs products and convolutions in `dtype`: by default float16 on CUDA, else bfloat16."""
+    """Runs matmuls and convolutions in `dtype`: by default float16 on CUDA, else bfloat16."""
 
     def __init__(
         self,
@@ -59,7 +59,6 @@ class GradScaler(torch.amp.GradScaler):
             return super()._maybe_opt_step(optimizer, optimizer_state, *args, **kwargs)
         overflowed = found_inf != 0
         with torch.no_grad():
-            for parameter in parameters(optimizer):
-                if parameter.grad is not None:
-                    parameter.grad.masked_fill_(overflowed.to(parameter.device), 0)
+            for grad in gradients(optimizer):
+                grad.masked_fill_(overflowed.to(grad.device), 0)
         return optimizer.step(*args, **kwargs)

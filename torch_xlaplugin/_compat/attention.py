@@ -1,4 +1,4 @@
-"""torch_xla's flash attention, by way of the platform's fused kernel."""
+"""torch_xla's flash attention, through the platform's fused kernel."""
 
 from typing import Any
 
@@ -21,8 +21,8 @@ def flash_attention(
 ) -> torch.Tensor:
     """`softmax((q @ k.mT + ab) * sm_scale) @ v`, of shapes (batch, heads, length, features).
 
-    A query sees only the keys of its own segment. The last two arguments have no effect, since
-    the work is split as the operands are.
+    A query sees only the keys with its own segment id. `partition_spec` and `mesh` have no effect,
+    since the work is sharded as the operands are.
     """
     if (q_segment_ids is None) != (kv_segment_ids is None):
         raise ValueError("flash_attention needs both q_segment_ids and kv_segment_ids, or neither.")

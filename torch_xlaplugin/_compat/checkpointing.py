@@ -15,7 +15,7 @@ _Module = TypeVar("_Module", bound=torch.nn.Module)
 
 @torch.compiler.disable
 def optimization_barrier_(tensors: Sequence[torch.Tensor]) -> None:
-    """Asks XLA to compute all of `tensors` before any later use of one. No value changes."""
+    """Passes `tensors` through one StableHLO `optimization_barrier`. No value changes."""
     require_xla("optimization_barrier_", tensors)
     if not (aliases := [tensor.data for tensor in tensors]):  # Autograd sees no write to these.
         return
@@ -31,10 +31,8 @@ def _on_device(tree: Any) -> list[torch.Tensor]:
 def apply_backward_optimization_barrier(m: torch.nn.Module) -> None:
     """Makes backward finish the gradients of `m` before it goes on to earlier layers."""
 
-    def hook(module: torch.nn.Module, of_inputs: Any, of_outputs: Any) -> None:
-        optimization_barrier_(
-            _on_device([of_inputs, [param.grad for param in module.parameters()]])
-        )
+    def hook(module: torch.nn.Module, grad_input: Any, grad_output: Any) -> None:
+        optimization_barrier_(_on_device([grad_input, [p.grad for p in module.parameters()]]))
 
     m.register_full_backward_hook(hook)
 
@@ -42,9 +40,9 @@ def apply_backward_optimization_barrier(m: torch.nn.Module) -> None:
 def checkpoint(
     function: Callable[..., Any], *args: Any, use_reentrant: bool = False, **kwargs: Any
 ) -> Any:
-    """torch's `checkpoint`, with a barrier between the inputs and their second use.
+    """torch's activation checkpointing, with an optimization barrier before the recomputation.
 
-    torch's own gets one only before its first large matmul: see `checkpoint_barriers.py`.
+    With torch's own `checkpoint`, there is a barrier only before the first large recomputed matmul.
     """
     result = torch.utils.checkpoint.checkpoint(
         function, *args, use_reentrant=use_reentrant, **kwargs
@@ -52,7 +50,7 @@ def checkpoint(
     inputs = _on_device((args, kwargs))
 
     def before_backward(gradient: torch.Tensor) -> None:
-        # The gradient passes it too, so that the recomputation does not start any sooner.
+        # The gradient passes the barrier too, so that the recomputation has to wait for it.
         optimization_barrier_(_on_device([gradient, *inputs]))
         inputs.clear()  # The hook lives as long as the loss does.
 
@@ -63,6 +61,6 @@ def checkpoint(
 
 
 def checkpoint_module(module: _Module) -> _Module:
-    """Makes `module` recompute its activations in backward, and returns it."""
+    """Wraps the module's `forward` in `utils.checkpoint.checkpoint`, and returns the module."""
     module.forward = functools.partial(checkpoint, module.forward)
     return module

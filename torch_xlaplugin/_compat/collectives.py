@@ -1,6 +1,5 @@
 """The collectives of `xla_model`. `pin_layout` is accepted, and layouts are always pinned."""
 
-import itertools
 import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -81,7 +80,7 @@ def all_gather(
     output: _Tensors | None = None,
     pin_layout: bool = True,
 ) -> _Tensors:
-    """Joins the ranks' tensors along `dim`. Numbers, which have none, make a vector."""
+    """Concatenates the ranks' tensors along `dim`. Tensors with no dimensions give a vector."""
     group = collectives.own_group(groups)
 
     def gather(tensor: torch.Tensor) -> torch.Tensor:
@@ -157,7 +156,7 @@ def collective_broadcast(
 
 def broadcast_master_param(model: torch.nn.Module) -> None:
     """Gives every rank the parameters and buffers of rank 0, and ends the step."""
-    collective_broadcast(list(itertools.chain(model.parameters(), model.buffers())))
+    collective_broadcast([*model.parameters(), *model.buffers()])
     steps.sync()
 
 
@@ -175,6 +174,6 @@ def rendezvous(tag: str, payload: bytes = b"", replicas: Sequence[int] = ()) -> 
 
 
 def mesh_reduce(tag: str, data: Any, reduce_fn: Callable[[list[Any]], Any]) -> Any:
-    """`reduce_fn` of the list of all the processes' `data`, whose tensors arrive on the CPU."""
+    """Calls `reduce_fn` on the list of every process's `data`, with its tensors on the CPU."""
     payloads = rendezvous(tag, pickle.dumps(moving.to_cpu(data)))
     return reduce_fn([pickle.loads(payload) for payload in payloads])

@@ -38,7 +38,7 @@ def _graphs_run(watching: bool) -> Iterator[list[Graph]]:
         if watching:
             events.subscribe(note)
             stack.callback(events.unsubscribe, note)
-            stack.enter_context(executor.mode.compiling())  # Only a program shows its graph.
+            stack.enter_context(executor.mode.compiling())  # Eager dispatch records no graph.
         yield graphs
 
 

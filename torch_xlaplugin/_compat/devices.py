@@ -6,16 +6,17 @@ from torch_xlaplugin._torch import device_module
 
 
 def device(index: int | None = None) -> torch.device:
-    """The xla device of this process."""
+    """Returns `xla:0` and starts the runtime. A missing platform is an error here."""
     return torch.device("xla", device_module.checked_index(index))
 
 
 def devices() -> list[torch.device]:
-    """The xla devices that this process can put tensors on."""
+    """The xla devices of this process: `[xla:0]`."""
     return [device()]
 
 
 def device_count() -> int:
+    """The number of xla devices of this process: 1."""
     return len(devices())
 
 

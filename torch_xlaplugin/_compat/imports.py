@@ -17,8 +17,8 @@ from typing import Any
 from torch_xlaplugin._compat.missing import explanation
 
 _PACKAGE = "torch_xlaplugin"
-# Pickles from release 7131317 name classes by these modules. Those from 13a02c9 name the modules
-# that define them now, so a move of one of those needs a row here.
+# Old pickles name classes by the private modules that defined them, so such a module needs a row
+# here when it moves.
 _MOVED = {
     "_rates": "_compat.progress",
     "amp.syncfree._adam": "_torch.optimizers.adam",
@@ -62,7 +62,7 @@ class _Public(SourceFileLoader):
 
 
 class _Finder(MetaPathFinder, Loader):
-    """It loads only the other names of a module."""
+    """As a loader it serves only aliases: the names under `torch_xla`, and those in `_MOVED`."""
 
     def __init__(self, hooks: Mapping[str, Callable[[], None]]) -> None:
         self._hooks = hooks
@@ -92,6 +92,6 @@ class _Finder(MetaPathFinder, Loader):
 
 
 def install(hooks: Mapping[str, Callable[[], None]]) -> None:
-    """Comes before any public module is imported. A hook runs at each import from its package."""
+    """Call this before importing a public module. A hook runs at each import from its package."""
     _explain_attributes(sys.modules[_PACKAGE])
     sys.meta_path.insert(0, _Finder(hooks))

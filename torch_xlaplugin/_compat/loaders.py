@@ -61,7 +61,7 @@ class MpDeviceLoader:
         return len(self._loader)  # type: ignore[arg-type]
 
     def __getattr__(self, name: str) -> Any:
-        """Such as `dataset` and `sampler`."""
+        """Forwards public attributes, such as `dataset` and `sampler`, to the wrapped loader."""
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._loader, name)
@@ -83,7 +83,7 @@ class MpDeviceLoader:
 
 
 class ParallelLoader:
-    """The older form, for a list of devices. A process has one."""
+    """The older interface to `MpDeviceLoader`. `devices` must list exactly one device."""
 
     def __init__(
         self, loader: Iterable[Any], devices: Sequence[torch.device | str], **options: Any
@@ -93,5 +93,6 @@ class ParallelLoader:
         self._loader = MpDeviceLoader(loader, devices[0], **options)
 
     def per_device_loader(self, device: torch.device | str) -> MpDeviceLoader:
+        """The `MpDeviceLoader` for `device`."""
         device_module.checked_index(device)
         return self._loader

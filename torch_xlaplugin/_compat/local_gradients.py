@@ -1,7 +1,4 @@
-"""Collectives that autograd passes through.
-
-As in torch_xla, backward sends nothing: a rank's input gets the gradient of that rank's own loss.
-"""
+"""The collectives of `core.functions`. As in torch_xla, their backward sends nothing."""
 
 from typing import Any
 
@@ -33,12 +30,14 @@ class _Sum(torch.autograd.Function):
 
 
 def all_gather(value: torch.Tensor, dim: int = 0) -> torch.Tensor:
+    """`xm.all_gather`, whose gradient is this rank's slice of the result's gradient."""
     return _Gather.apply(torch.atleast_1d(value), dim)
 
 
 def all_reduce(
     reduce_type: str, value: torch.Tensor, scale: float = 1.0, groups: collectives.Groups = None
 ) -> torch.Tensor:
+    """`xm.all_reduce`, whose gradient stays on this rank. `reduce_type` must be `"sum"`."""
     if reduce_type != collectives.REDUCE_SUM:
         raise NotImplementedError(f"Only 'sum' has a gradient here, not {reduce_type!r}.")
     total = _Sum.apply(value, groups)

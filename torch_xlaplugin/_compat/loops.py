@@ -1,4 +1,4 @@
-"""torch_xla's loops. Each records its body once, whatever the number of turns."""
+"""torch_xla's loops. Each traces its body once, whatever the number of iterations."""
 
 import contextlib
 import functools
@@ -21,56 +21,60 @@ def _on_device(tensors: Iterable[Any]) -> bool:
     return all(isinstance(x, torch.Tensor) and x.device.type == "xla" for x in tensors)
 
 
-def _warn(name: str, error: Exception) -> None:
-    reason = str(error).partition("\n")[0].rstrip(".")
-    warnings.warn(
-        f"{name} has recorded every turn of its function by itself: {reason}.", stacklevel=2
-    )
-
-
 class _Flat:
     """`fn(carry, x)` on the leaves of its arguments and results."""
 
     def __init__(self, fn: Callable[[Any, Any], Any], init: Any, xs: Any) -> None:
         self._fn = fn
-        self.carry, self._of_carry = pytree.tree_flatten(init)
-        self.xs, self._of_xs = pytree.tree_flatten(xs)
+        self.carry, self._carry_spec = pytree.tree_flatten(init)
+        self.xs, self._xs_spec = pytree.tree_flatten(xs)
 
     def __call__(self, carry: Sequence[Any], row: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        # The function may change its carry in place, and that may be an earlier turn's `y` too.
+        # The function may change its carry in place, which may also be an earlier iteration's `y`.
         carry = pytree.tree_map_only(torch.Tensor, torch.clone, list(carry))
-        new, y = self._fn(self._of_carry.unflatten(carry), self._of_xs.unflatten(row))
+        new, y = self._fn(self._carry_spec.unflatten(carry), self._xs_spec.unflatten(row))
         leaves, structure = pytree.tree_flatten(new)
-        if structure != self._of_carry:
+        if structure != self._carry_spec:
             raise ValueError(
-                f"The function was given {self._of_carry} to carry, but gave {structure}"
+                f"The function was given {self._carry_spec} to carry, but gave {structure}"
             )
-        self._ys, self._of_ys = pytree.tree_flatten(y)
-        ys, self._ys = self._ys, [y is not None for y in self._ys]
+        ys, self._ys_spec = pytree.tree_flatten(y)
+        self._has_y = [y is not None for y in ys]
         return leaves, [y for y in ys if y is not None]
 
     def results(self, carry: Sequence[Any], ys: Sequence[Any]) -> tuple[Any, Any]:
         remaining = iter(ys)
-        leaves = [next(remaining) if is_given else None for is_given in self._ys]
-        return self._of_carry.unflatten(carry), self._of_ys.unflatten(leaves)
+        leaves = [next(remaining) if is_given else None for is_given in self._has_y]
+        return self._carry_spec.unflatten(carry), self._ys_spec.unflatten(leaves)
 
 
-def _repeat(name: str, flat: _Flat, count: int, recomputes: bool = False) -> tuple[Any, Any]:
-    failure = None
-    if _on_device([*flat.carry, *flat.xs]):
-        try:
-            loop = Scan(flat, flat.carry, flat.xs, count, recomputes)
-        except Exception as error:
-            failure = error
-        else:
-            return flat.results(*loop(flat.carry, flat.xs))
+def _unroll(flat: _Flat, count: int) -> tuple[Any, Any]:
     carry, rows, made = flat.carry, [x.unbind() for x in flat.xs], []
-    for turn in range(count):
-        carry, ys = flat(carry, [row[turn] for row in rows])
+    for index in range(count):
+        carry, ys = flat(carry, [row[index] for row in rows])
         made.append(ys)
-    if failure:  # Only now, since an error of the function's own has been raised again.
-        _warn(name, failure)
     return flat.results(carry, list(map(torch.stack, zip(*made, strict=True))))
+
+
+def _repeat(
+    name: str,
+    flat: _Flat,
+    count: int,
+    recomputes: bool = False,
+    unroll: Callable[..., Any] = _unroll,
+) -> tuple[Any, Any]:
+    """Records the loop as one node. Where that fails, `unroll` runs it in Python."""
+    if not _on_device([*flat.carry, *flat.xs]):
+        return unroll(flat, count)
+    try:
+        loop = Scan(flat, flat.carry, flat.xs, count, recomputes)
+    except Exception as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
+    else:
+        return flat.results(*loop(flat.carry, flat.xs))
+    results = unroll(flat, count)  # If the error was the function's own, this raises it again.
+    warnings.warn(f"{name} has recorded every iteration separately: {reason}.", stacklevel=2)
+    return results
 
 
 def _length(name: str, xs: Sequence[Any]) -> int:
@@ -105,7 +109,7 @@ def scan_layers(
     partition_fn: Any = default_partition,
     is_layer_pure: bool = False,
 ) -> Any:
-    """Passes `input_data` through each layer in turn. The other arguments are those of `scan`.
+    """Passes `input_data` through each layer in order. The other arguments are those of `scan`.
 
     The first layer's code runs with each layer's parameters and buffers, so they must differ in
     nothing else. A tuple is unpacked into a layer's arguments.
@@ -119,40 +123,31 @@ def scan_layers(
     for index, kind in enumerate(kinds):
         if kind != kinds[0]:
             raise ValueError(
-                f"scan_layers needs like layers, but layer {index} is {kind}, "
+                f"scan_layers needs layers of one kind, but layer {index} is {kind}, "
                 f"and the first is {kinds[0]}."
             )
 
     def arguments(x: Any) -> tuple[Any, ...]:
         return x if isinstance(x, tuple) else (x,)
 
-    def turn(x: Any, state: dict[str, torch.Tensor]) -> tuple[Any, tuple[()]]:
+    def body(x: Any, state: dict[str, torch.Tensor]) -> tuple[Any, tuple[()]]:
         return torch.func.functional_call(layers[0], state, arguments(x)), ()
 
-    failure = None
-    if layers and _on_device(pytree.tree_leaves((input_data, states))):
-        stacked = {name: scanning.stack([state[name] for state in states]) for name in states[0]}
-        flat = _Flat(turn, input_data, stacked)
-        try:
-            loop = Scan(
-                flat, flat.carry, flat.xs, len(layers), partition_fn is not default_partition
-            )
-        except Exception as error:
-            failure = error
-        else:
-            return flat.results(*loop(flat.carry, flat.xs))[0]
-    for layer in layers:
-        input_data = layer(*arguments(input_data))
-    if failure:
-        _warn("scan_layers", failure)
-    return input_data
+    def one_by_one(*_: object) -> tuple[Any, tuple[()]]:
+        return functools.reduce(lambda x, layer: layer(*arguments(x)), layers, input_data), ()
+
+    if not (layers and _on_device(pytree.tree_leaves((input_data, states)))):
+        return one_by_one()[0]
+    stacked = {name: scanning.stack([state[name] for state in states]) for name in states[0]}
+    flat, recomputes = _Flat(body, input_data, stacked), partition_fn is not default_partition
+    return _repeat("scan_layers", flat, len(layers), recomputes, one_by_one)[0]
 
 
 @torch.compiler.disable
 def fori_loop(lower: Any, upper: Any, body_fun: Callable[..., Any], *input_value: Any) -> Any:
     """Replaces the values with `body_fun(*values)`, `upper - lower` times.
 
-    It gives the number of turns that are left, which is 0, and then the values. Bounds on the
+    It gives the number of iterations that are left, which is 0, and then the values. Bounds on the
     device are read only if there is a gradient to compute.
     """
 
@@ -162,16 +157,16 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[..., Any], *input_value
 
     count = upper - lower
     if _on_device([count]):
-        with contextlib.suppress(Exception):  # Then the loop below says what is wrong, if anything.
+        with contextlib.suppress(Exception):  # The loop below raises any error of the body's own.
             return control_flow.while_loop(
                 lambda left, *_: left > 0,
                 lambda left, *values: (left - 1, *step(*values)),
                 [count.clamp_min(0), *input_value],
                 [],
             )
-    if (turns := int(count)) > 0:
+    if (iterations := int(count)) > 0:
         flat = _Flat(lambda values, _: (step(*values), ()), input_value, ())
-        input_value = _repeat("fori_loop", flat, turns)[0]
+        input_value = _repeat("fori_loop", flat, iterations)[0]
     return count * 0, *input_value
 
 
@@ -182,16 +177,16 @@ def gradient_accumulation(
     model: nn.Module,
     *carried_tensors: torch.Tensor,
 ) -> Any:
-    """Adds to each `grad` of `model` that of the mean loss over the rows of `iterable_tensors`.
+    """Accumulates in `model` the gradients of the mean loss over the rows of `iterable_tensors`.
 
     `train_step(*rows, *carried)` gives a loss, and then the new carried tensors if there are any.
-    The result is the mean loss, followed by the last of those.
+    The result is the mean loss, followed by the final carried tensors.
     """
     count = _length("gradient_accumulation", iterable_tensors)
     params = [param for param in model.parameters() if param.requires_grad]
     reached: set[int] = set()
 
-    def turn(state: Any, rows: Sequence[torch.Tensor]) -> Any:
+    def body(state: Any, rows: Sequence[torch.Tensor]) -> Any:
         sums, carried = state
         with torch.enable_grad():
             result = train_step(*rows, *carried)
@@ -203,7 +198,7 @@ def gradient_accumulation(
 
     with torch.no_grad():
         start = list(map(torch.zeros_like, params)), list(carried_tensors)
-        flat = _Flat(turn, start, list(iterable_tensors))
+        flat = _Flat(body, start, list(iterable_tensors))
         (sums, carried), losses = _repeat("gradient_accumulation", flat, count)
         for param, grad in ((params[index], sums[index]) for index in sorted(reached)):
             param.grad = grad if param.grad is None else param.grad.add_(grad)
@@ -211,9 +206,9 @@ def gradient_accumulation(
 
 
 def assume_pure(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn` as one node, whose Python runs once for each set of shapes and other arguments.
+    """Wraps `fn` so that it is traced once for each set of shapes and non-tensor arguments.
 
-    It must change nothing. Tensors that it closes over are read anew at each call.
+    `fn` must have no side effects. Tensors that it closes over are read anew at each call.
     """
     traces: dict[Any, tuple[Scan, _Flat]] = {}
 
@@ -237,7 +232,7 @@ def assume_pure(fn: Callable[..., Any]) -> Callable[..., Any]:
             *((type(x), x) for x in others),
         )
 
-        def turn(carry: tuple[()], row: list[torch.Tensor]) -> Any:
+        def body(carry: tuple[()], row: list[torch.Tensor]) -> Any:
             given = dict(zip(places, row, strict=True))
             args, kwargs = structure.unflatten([given.get(i, x) for i, x in enumerate(others)])
             return carry, fn(*args, **kwargs)
@@ -245,7 +240,7 @@ def assume_pure(fn: Callable[..., Any]) -> Callable[..., Any]:
         if key not in traces:
             if len(traces) >= _MAX_TRACES:
                 del traces[next(iter(traces))]
-            flat = _Flat(turn, (), xs)
+            flat = _Flat(body, (), xs)
             traces[key], flat.xs = (Scan(flat, [], xs, 1), flat), []
         loop, flat = traces[key]
         return flat.results([], [y.squeeze(0) for y in loop([], xs)[1]])[1]

@@ -67,11 +67,7 @@ _GROUPS = (
         "create_optimized_replica_groups",
         "List the ranks in `groups`.",
     ),
-    (
-        "experimental",
-        "pallas_kernels splash_attention stablehlo_custom_call",
-        _USE_JAX,
-    ),
+    ("experimental", "pallas_kernels splash_attention stablehlo_custom_call", _USE_JAX),
     ("experimental", "callback", "Use `add_step_closure` with `run_async=True`."),
     ("experimental", "dynamo_mark_sharding", _USE_MARKS),
     ("experimental", "dynamo_set_buffer_donor", "What a step overwrites is always donated."),

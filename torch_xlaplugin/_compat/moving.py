@@ -40,7 +40,7 @@ def _with_values(mapping: Mapping[Any, Any], values: dict[Any, Any]) -> Any:
 
 
 def to_device(data: Any, sharding: Any = None) -> Any:
-    """`sharding` applies to the tensors of its rank. A dict of them goes with a dict of data."""
+    """`sharding` applies to tensors with its number of dimensions. A dict gives one per key."""
     if isinstance(sharding, Mapping):
         if not isinstance(data, Mapping) or sharding.keys() - data.keys():
             found = (
@@ -55,7 +55,7 @@ def to_device(data: Any, sharding: Any = None) -> Any:
         if sharding and sharding.can_apply(tensor):
             return sharding._send(tensor)
         if sharding and sharding.minibatch and tensor.ndim:
-            # Left whole, it would have other values in each process, and only this one's rows.
+            # Each process has only its own rows, so the tensor cannot be replicated.
             whole = [None] * (tensor.ndim - 1)
             by_rows = (sharding.partition_spec[0], *whole)
             return dataclasses.replace(sharding, partition_spec=by_rows)._send(tensor)
@@ -65,7 +65,7 @@ def to_device(data: Any, sharding: Any = None) -> Any:
 
 
 def to_cpu(data: Any) -> Any:
-    """Tensors that are one on the device, as tied weights are, stay one."""
+    """Equal views of one storage, such as tied weights, share one copy on the CPU."""
     copies: dict[Any, torch.Tensor] = {}
 
     def fetch(tensor: torch.Tensor) -> torch.Tensor:

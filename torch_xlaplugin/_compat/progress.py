@@ -4,7 +4,7 @@ import time
 
 
 class RateTracker:
-    """Counts samples, and tells how many pass in a second."""
+    """Measures throughput in samples per second."""
 
     def __init__(self, smooth_factor: float | None = None) -> None:
         self._memory = 0.4 if smooth_factor is None else smooth_factor
@@ -13,10 +13,11 @@ class RateTracker:
         self._rate: float | None = None
 
     def add(self, count: float) -> None:
+        """Counts `count` more samples."""
         self._total += count
 
     def rate(self) -> float:
-        """The rate since the last call, mixed with that call's answer by `smooth_factor`."""
+        """The rate since the last call, smoothed with that call's result by `smooth_factor`."""
         now = time.perf_counter()
         if now > self._asked:
             recent = (self._total - self._total_when_asked) / (now - self._asked)

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch_xlaplugin._base import files
 from torch_xlaplugin._distributed import collectives
 from torch_xlaplugin._distributed.full_sharding import recursive_wrap
+from torch_xlaplugin._torch.optimizers.groups import gradients, parameters
 
 _INNER = "_fsdp_wrapped_module"
 
@@ -80,15 +81,14 @@ class XlaFullyShardedDataParallel(nn.Module):
             )
         super().__init__()
         if auto_wrap_policy:
-            dtypes: Any = {"compute_dtype": compute_dtype, "buffer_dtype": buffer_dtype}
             options: Any = {
                 "reshard_after_forward": reshard_after_forward,
+                "compute_dtype": compute_dtype,
+                "buffer_dtype": buffer_dtype,
                 "fp32_reduce_scatter": fp32_reduce_scatter,
             }
             wrap = auto_wrapper_callable or XlaFullyShardedDataParallel
-            recursive_wrap(
-                module, auto_wrap_policy, wrap, only_wrap_children=True, **dtypes, **options
-            )
+            recursive_wrap(module, auto_wrap_policy, wrap, only_wrap_children=True, **options)
         for buffer in module.buffers():
             if buffer.is_floating_point() and (dtype := buffer_dtype or compute_dtype):
                 buffer.data = buffer.to(dtype)
@@ -121,6 +121,7 @@ class XlaFullyShardedDataParallel(nn.Module):
         return self.module[key]  # type: ignore[index]
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
+        """Clips the gradients by their norm over all ranks, and returns that norm."""
         norm = nn.utils.clip_grad_norm_(self.parameters(), max_norm, norm_type)
         return norm.full_tensor() if isinstance(norm, DTensor) else norm
 
@@ -133,18 +134,15 @@ class XlaFullyShardedDataParallel(nn.Module):
 def consolidate_sharded_state_dicts(
     state_dict_list: Sequence[dict[str, Any]], shard_metadata: dict[str, Any]
 ) -> dict[str, Any]:
-    """The state dict of the unwrapped model, from the ranks' in order. Buffers are rank 0's."""
+    """Joins the ranks' state dicts, in order, into the unwrapped model's. Buffers are rank 0's."""
     if len(state_dict_list) != (size := shard_metadata["world_size"]):
         raise ValueError(
             f"{size} ranks saved the model, but there are {len(state_dict_list)} state dicts."
         )
-    sharded = set(shard_metadata["sharded"])
-    return {
-        name.replace(f"{_INNER}.", ""): torch.cat([state[name] for state in state_dict_list])
-        if name in sharded
-        else value
-        for name, value in state_dict_list[0].items()
-    }
+    whole = dict(state_dict_list[0])
+    for name in whole.keys() & shard_metadata["sharded"]:
+        whole[name] = torch.cat([state[name] for state in state_dict_list])
+    return {name.replace(f"{_INNER}.", ""): value for name, value in whole.items()}
 
 
 def consolidate_sharded_model_checkpoints(
@@ -152,7 +150,7 @@ def consolidate_sharded_model_checkpoints(
 ) -> tuple[dict[str, Any], str | None]:
     """Joins the files that match, each with a "model" and its "shard_metadata".
 
-    It gives the state dict, and the path at which it has saved it as a "model".
+    Returns the state dict, and the path of the file in which it is saved under the key "model".
     """
     path = save_path or f"{ckpt_prefix}_consolidated.pth"
     names = sorted(set(glob.glob(glob.escape(ckpt_prefix) + ckpt_suffix)) - {path})
@@ -170,7 +168,7 @@ def consolidate_sharded_model_checkpoints(
 
 
 class ZeroRedundancyOptimizer(optim.ZeroRedundancyOptimizer):
-    """torch's, whose step first averages the gradients over the ranks, and clips their norm."""
+    """torch's ZeRO optimizer, whose step first averages the ranks' gradients and clips them."""
 
     def __init__(
         self,
@@ -188,13 +186,11 @@ class ZeroRedundancyOptimizer(optim.ZeroRedundancyOptimizer):
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         with torch.enable_grad():
             loss = closure and closure()
-        params = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
-        collectives.all_reduce_(
-            "sum", [param.grad for param in params], collectives.own_group(None)
-        )
-        for param in params:
-            param.grad /= collectives.size()
+        grads = gradients(self)
+        collectives.all_reduce_("sum", grads, collectives.own_group(None))
+        for grad in grads:
+            grad /= collectives.size()
         if self._max_norm is not None:
-            nn.utils.clip_grad_norm_(params, self._max_norm)
+            nn.utils.clip_grad_norm_(list(parameters(self)), self._max_norm)
         super().step(**kwargs)
         return loss

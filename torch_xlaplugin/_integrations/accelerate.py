@@ -1,4 +1,4 @@
-"""What Accelerate does with torch_xla and should not do with us. transformers relies on it too."""
+"""Patches what Accelerate, and through it transformers, does when it finds torch_xla."""
 
 import functools
 import os
@@ -12,7 +12,7 @@ from torch_xlaplugin._runtime import world
 
 
 def _honour_cpu(state: Any) -> None:
-    """Wherever it finds torch_xla, it chooses that, even with `cpu=True`."""
+    """Accelerate chooses torch_xla wherever it finds it, even with `cpu=True`."""
     prepare = state.PartialState._prepare_backend
 
     def prepare_backend(self: Any, cpu: bool = False, *args: Any, **kwargs: Any) -> Any:
@@ -27,7 +27,7 @@ def _honour_cpu(state: Any) -> None:
 
 
 def _use_autocast_on_tpus(state: Any, accelerator: Any) -> None:
-    """There it would set torch_xla's variables for storing float32 as bfloat16, which we lack."""
+    """On a TPU, Accelerate would ask for bfloat16 by torch_xla's variables, which we ignore."""
     start, has_bf16 = state.AcceleratorState.__init__, accelerator.is_bf16_available
 
     @functools.wraps(start)
@@ -42,12 +42,12 @@ def _use_autocast_on_tpus(state: Any, accelerator: Any) -> None:
 
 
 def _keep_fsdp(state: Any) -> None:
-    """It drops its FSDP plugin and still leaves the gradients to it, so each rank would train a
-    model of its own. It is sent down its path for GPUs instead, with our backend.
+    """Sends Accelerate's FSDP down its path for GPUs, with our backend. Its path for XLA drops the
+    FSDP plugin and does not average the gradients, so each rank would train a model of its own.
     """
     check, kinds = state.AcceleratorState._check_initialized, state.DistributedType
 
-    # `Accelerator` calls it between starting the device and looking at its plugins.
+    # `Accelerator` calls this between starting the device and looking at its plugins.
     def choose_fsdp(self: Any, *args: Any, **kwargs: Any) -> None:
         check(self, *args, **kwargs)
         is_wanted = settings.text("ACCELERATE_USE_FSDP").lower() == "true"
@@ -55,14 +55,14 @@ def _keep_fsdp(state: Any) -> None:
         if is_due and world.current().size > 1:
             if not dist.is_initialized():
                 dist.init_process_group("xla", init_method="xla://")
-            # It counts as not initialized for as long as the two are equal.
+            # Accelerate takes `self` for uninitialized as long as its state equals PartialState's.
             self.distributed_type = state.PartialState().distributed_type = kinds.MULTI_GPU
 
     state.AcceleratorState._check_initialized = choose_fsdp
 
 
 @functools.cache
-def _teach(state: Any, accelerator: Any) -> None:
+def _patch(state: Any, accelerator: Any) -> None:
     _honour_cpu(state)
     _use_autocast_on_tpus(state, accelerator)
     _keep_fsdp(state)
@@ -72,4 +72,4 @@ def install() -> None:
     """Accelerate imports us before it has its classes, so this is tried at each of its imports."""
     accelerator = sys.modules.get("accelerate.accelerator")
     if hasattr(accelerator, "Accelerator"):
-        _teach(sys.modules["accelerate.state"], accelerator)
+        _patch(sys.modules["accelerate.state"], accelerator)

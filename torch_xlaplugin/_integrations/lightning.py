@@ -57,41 +57,38 @@ class Accelerator:
         return "xla"
 
 
-def _on_xla(precision: Any, plugins: ModuleType) -> Any:
+def _on_xla(precision: Any, package: ModuleType) -> Any:
     """Lightning gives `precision="bf16-mixed"` to CUDA on any accelerator that it does not know."""
-    if type(precision) is not plugins.MixedPrecision or precision.device == "xla":
+    if type(precision) is not package.plugins.MixedPrecision or precision.device == "xla":
         return precision
     scaler = None if precision.scaler is None else amp.GradScaler()
-    return plugins.MixedPrecision(precision.precision, "xla", scaler)
+    return package.plugins.MixedPrecision(precision.precision, "xla", scaler)
 
 
-def _teach(connector: Any, ddp: Any, plugins: ModuleType, on_one_device: Any) -> None:
+def _patch(package: ModuleType, connector: Any, single_device_strategy: Any) -> None:
     """Lightning puts an unknown accelerator on the CPU, and takes its DDP for CUDA's."""
     choose, find_precision = connector._choose_strategy, connector._check_and_init_precision
 
     def choose_strategy(self: Any) -> Any:
         is_one = self._num_nodes_flag == 1 and len(self._parallel_devices) <= 1
-        return (
-            on_one_device()
-            if is_one and isinstance(self.accelerator, Accelerator)
-            else choose(self)
-        )
+        if is_one and isinstance(self.accelerator, Accelerator):
+            return single_device_strategy()
+        return choose(self)
 
     def choose_precision(self: Any) -> Any:
         found = find_precision(self)
-        return _on_xla(found, plugins) if isinstance(self.accelerator, Accelerator) else found
+        return _on_xla(found, package) if isinstance(self.accelerator, Accelerator) else found
 
-    connector._choose_strategy, connector._check_and_init_precision = (
-        choose_strategy,
-        choose_precision,
-    )
+    connector._choose_strategy = choose_strategy
+    connector._check_and_init_precision = choose_precision
+    ddp = package.strategies.DDPStrategy
     name = next(name for name in vars(ddp) if name.endswith("determine_ddp_device_ids"))
     device_ids = getattr(ddp, name)
     setattr(ddp, name, lambda self: None if self.root_device.type == "xla" else device_ids(self))
 
 
 def derive(pl: ModuleType, fabric: ModuleType, module: str) -> tuple[type, type, type, type]:
-    """Two accelerators, the Trainer's strategy and Fabric's, as classes of `module`."""
+    """Defines two accelerators, the Trainer's strategy and Fabric's, as classes of `module`."""
     accelerator: Any = pl.accelerators.Accelerator
     for_trainer: Any = pl.strategies.SingleDeviceStrategy
     for_fabric: Any = fabric.strategies.SingleDeviceStrategy
@@ -112,7 +109,7 @@ def derive(pl: ModuleType, fabric: ModuleType, module: str) -> tuple[type, type,
 
         @for_trainer.precision_plugin.setter
         def precision_plugin(self, plugin: Any) -> None:
-            self._precision_plugin = _on_xla(plugin, pl.plugins)
+            self._precision_plugin = _on_xla(plugin, pl)
 
         def batch_to_device(self, *args: Any, **kwargs: Any) -> Any:
             # Every loop passes here, after all the hooks and the logging of the batch before.
@@ -127,21 +124,15 @@ def derive(pl: ModuleType, fabric: ModuleType, module: str) -> tuple[type, type,
 
         @for_fabric.precision.setter
         def precision(self, plugin: Any) -> None:
-            self._precision = _on_xla(plugin, fabric.plugins)
+            self._precision = _on_xla(plugin, fabric)
 
         def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
             result = super().optimizer_step(*args, **kwargs)
             steps.sync()
             return result
 
-    connector = pl.trainer.connectors.accelerator_connector._AcceleratorConnector
-    _teach(connector, pl.strategies.DDPStrategy, pl.plugins, XLAStrategy)
-    _teach(
-        fabric.connector._Connector,
-        fabric.strategies.DDPStrategy,
-        fabric.plugins,
-        FabricXLAStrategy,
-    )
+    _patch(pl, pl.trainer.connectors.accelerator_connector._AcceleratorConnector, XLAStrategy)
+    _patch(fabric, fabric.connector._Connector, FabricXLAStrategy)
     for derived in (XLAAccelerator, _OneDevice, XLAStrategy, FabricXLAStrategy):
         derived.__module__, derived.__qualname__ = module, derived.__name__  # For pickle.
     return XLAAccelerator, _OneDevice, XLAStrategy, FabricXLAStrategy

@@ -9,7 +9,7 @@ __all__ = ["get_tpu_env", "num_available_devices"]
 def num_available_devices() -> int:
     """The TPU chips of this host that the device could use.
 
-    It does not start the runtime: Lightning asks in every program, and before it starts workers.
+    It does not start the runtime: Lightning asks in every script, and before it starts workers.
     """
     return _TPU.chips(_client.requested())
 

@@ -25,7 +25,7 @@ def jagged(
     is_causal: bool = False,
     **options: Any,
 ) -> Any:
-    """Each sequence is padded to the longest, where torch would go by a strided nested tensor."""
+    """Pads each sequence to the longest, where torch would use a strided nested tensor."""
     operands = query, key, value
     is_usual = all(
         x.is_nested and x.ndim == 4 and x._ragged_idx == 2 and x.lengths() is None for x in operands

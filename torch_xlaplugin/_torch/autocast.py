@@ -1,7 +1,7 @@
-"""What `torch.autocast` does for the device beyond its own name.
+"""Gives `torch.autocast` the defaults that it had under torch_xla.
 
-Under torch_xla, `torch.autocast("xla")` meant bfloat16, and on a GPU `torch.autocast("cuda")`
-applied to xla tensors. Accelerate and many scripts count on both.
+There, `torch.autocast("xla")` meant bfloat16, and on a GPU `torch.autocast("cuda")` applied to
+xla tensors. Accelerate and many scripts count on both.
 """
 
 import threading
@@ -39,15 +39,15 @@ def initialize(
 
 def enter(theirs: Callable[..., Any], self: Any) -> Any:
     if self.device == alias:
-        # A decorator may be older than this package.
+        # An autocast that was made before this package was imported has no `_is_wanted`.
         enabled = getattr(self, "_is_wanted", self._enabled)
-        self._twin = torch.autocast("xla", self.fast_dtype, enabled, self._cache_enabled)
-        theirs(self._twin)
+        self._xla_autocast = torch.autocast("xla", self.fast_dtype, enabled, self._cache_enabled)
+        theirs(self._xla_autocast)
     return theirs(self)
 
 
 def leave(theirs: Callable[..., bool], self: Any, *exception: object) -> bool:
     theirs(self, *exception)
-    if twin := getattr(self, "_twin", None):
-        theirs(twin, *exception)
+    if xla_autocast := getattr(self, "_xla_autocast", None):
+        theirs(xla_autocast, *exception)
     return False

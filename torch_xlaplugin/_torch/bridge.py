@@ -26,7 +26,7 @@ fetch_alone = _untraced(transfers.fetch_alone)
 lock_pages = _untraced(transfers.lock_pages)
 unlock_pages = _untraced(transfers.unlock_pages)
 
-# The executor keeps Dynamo out by itself, since programs also call it directly.
+# The executor keeps Dynamo out by itself, since scripts also call it directly.
 cut_full_trace = executor.cut_full_trace
 catch_up = executor.catch_up
 raise_failed_checks = executor.raise_failed_checks

@@ -53,21 +53,21 @@ def _run_with_state(state: torch.Tensor, op: Any, *args: Any, **kwargs: Any) -> 
         generator.set_state(present)
 
 
-_REPLAYS = {run_and_save_rng_state: _run_and_save_state, run_with_rng_state: _run_with_state}
+_RNG_HELPERS = {run_and_save_rng_state: _run_and_save_state, run_with_rng_state: _run_with_state}
 
 
-def _replay_random_numbers(module: fx.GraphModule) -> None:
+def _replace_rng_helpers(module: fx.GraphModule) -> None:
     """Checkpointing repeats random operators through two helpers that know only torch's devices."""
     for node in module.graph.nodes:
-        if node.target in _REPLAYS:
+        if node.target in _RNG_HELPERS:
             operands = tree_leaves([_example(source) for source in node.all_input_nodes])
             devices = [getattr(x, "device", None) for x in operands] + [node.kwargs.get("device")]
             if any(device and torch.device(device).type == "xla" for device in devices):
-                node.target = _REPLAYS[node.target]
+                node.target = _RNG_HELPERS[node.target]
 
 
 def _fits_one_node(graph: fx.Graph) -> bool:
-    """Other graphs are recorded operator by operator, which is slower and just as right."""
+    """A graph that does not fit is recorded operator by operator, which costs only host time."""
     inputs = [_example(node) for node in graph.find_nodes(op="placeholder")]
     tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
     shapes = {str(size) for tensor in tensors for size in (*tensor.shape, *tensor.stride())}
@@ -79,8 +79,8 @@ def _fits_one_node(graph: fx.Graph) -> bool:
         # A checkpoint's barrier can go only between nodes: see `checkpoint_barriers.py`.
         and not any(map(must_recompute, graph.nodes))
         # The operators of a node share one seed, and so cannot be repeated one by one.
-        and not any(node.target in _REPLAYS.values() for node in graph.nodes)
-        # Its backward gives None for some results that were traced as tensors.
+        and not any(node.target in _RNG_HELPERS.values() for node in graph.nodes)
+        # The backward of flex attention gives None for some results that were traced as tensors.
         and not any("flex_attention" in str(node.target) for node in graph.nodes)
         # A node sees its operands' elements, not the storage around them.
         and not any("as_strided" in str(node.target) for node in graph.nodes)
@@ -105,7 +105,7 @@ def _extract(module: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Any) ->
 
 def as_one_node(module: fx.GraphModule, visible: int | None = None) -> Callable[..., Any]:
     """Views among the first `visible` outputs are made outside the node, so that they alias."""
-    _replay_random_numbers(module)
+    _replace_rng_helpers(module)
     _reshape_views(module)
     if not _fits_one_node(module.graph):
         return module.forward
@@ -129,7 +129,7 @@ def as_one_node(module: fx.GraphModule, visible: int | None = None) -> Callable[
     if not computed:
         return module.forward
 
-    # Sizes go last, as the operator takes them.
+    # A region takes its tensors first, and then its sizes.
     order = sorted(range(len(inputs)), key=lambda i: not torch.is_tensor(_example(inputs[i])))
     count = sum(torch.is_tensor(_example(node)) for node in inputs)
     inside = _extract(module, [inputs[i] for i in order], list(computed)).forward

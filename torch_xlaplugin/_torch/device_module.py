@@ -1,4 +1,13 @@
-"""The module `torch.xla`, through which torch's device-agnostic code reaches the device."""
+"""The module `torch.xla`, through which torch's device-agnostic code reaches the device.
+
+The device is torch's accelerator, so `torch.accelerator` reaches the same functions.
+
+- There is one device and one stream. Recording an event with `enable_timing=True` synchronizes.
+- `torch.Generator("xla")` makes an independent random stream.
+- `memory_allocated` and its peak count the bytes of live storages, computed or not, and leave out
+  XLA's temporaries. On the CPU, `empty_cache` frees the memory that is kept between runs.
+- Autocast supports bfloat16 and float16 on every platform.
+"""
 
 import contextlib
 import functools
@@ -25,16 +34,16 @@ max_memory_allocated = torch.accelerator.max_memory_allocated
 reset_peak_memory_stats = torch.accelerator.reset_peak_memory_stats
 empty_cache = torch.accelerator.empty_cache
 
-# Without this, torch.utils.checkpoint would draw new dropout masks when it recomputes. It asks
-# whether there is a random state to save, and the generator needs no runtime.
+# Without this, torch.utils.checkpoint would draw new dropout masks when it recomputes: it saves
+# the random state only of an initialized device. The generator works before the runtime starts.
 _initialized = True
 
 _Device = torch.device | str | int | None
 
 
 def checked_index(device: _Device) -> int:
-    """Starts the runtime, so that a missing platform is an error where a device is first named."""
-    _lazy_init()
+    """Returns 0, or raises if `device` is not `xla:0`. It also starts the runtime."""
+    _lazy_init()  # So that a missing platform is an error where a device is first named.
     if isinstance(device, torch.device | str):
         if torch.device(device).type != "xla":
             raise ValueError(f"Expected an xla device, but got {device}")
@@ -57,7 +66,7 @@ def _lazy_init() -> None:
 
 
 def _is_in_bad_fork() -> bool:
-    return False  # Seeding, which is what torch asks this for, never touches the runtime.
+    return False  # torch asks this only before seeding, which never touches the runtime.
 
 
 def is_available() -> bool:
@@ -100,7 +109,7 @@ def stream(stream: torch.Stream | None) -> contextlib.AbstractContextManager[Any
 
 
 def synchronize(device: _Device = None) -> None:
-    """Runs all pending work and waits for it, so that a timer around it tells the truth."""
+    """Runs all pending work and waits for it."""
     checked_index(device)
     _executor.synchronize()
 

@@ -1,4 +1,4 @@
-"""Captured graphs, with the habits of `torch.cuda.graph`. csrc/aten/replay.h does the work."""
+"""Graph capture and replay, with the API of `torch.cuda.graph`. See csrc/aten/replay.h."""
 
 import os
 import sys
@@ -15,7 +15,7 @@ from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
 
 
 def graph_pool_handle() -> tuple[int, int]:
-    """XLA plans a program's memory by itself, so all graphs have the same pool."""
+    """A constant handle. XLA plans each program's memory by itself, so there are no pools."""
     return 0, 0
 
 
@@ -28,8 +28,8 @@ class XLAGraph:
 
     def __init__(self, keep_graph: bool = False) -> None:
         self._replay: _C.Replay | None = None
-        self._capturer: int | None = None  # The thread, while it captures.
-        self._handled: BaseException | None = None
+        self._capturer: int | None = None  # The capturing thread, during a capture.
+        self._handled: BaseException | None = None  # `sys.exception()` when the capture began.
 
     @torch.compiler.disable
     def capture_begin(self, pool: object = None, capture_error_mode: str = "global") -> None:
@@ -45,7 +45,7 @@ class XLAGraph:
             raise RuntimeError("capture_end() has to follow capture_begin() on the same thread.")
         replay, handled = _C.Replay.end(), self._handled
         self._capturer = self._handled = None
-        # `torch.accelerator.Graph` does not say whether its block raised. Half a step is no step.
+        # Drop the capture if its block raised. `torch.accelerator.Graph` does not tell us that.
         self._replay = replay if sys.exception() is handled else None
 
     def _captured(self) -> _C.Replay:
@@ -72,13 +72,13 @@ class XLAGraph:
         return graph_pool_handle()
 
     def register_generator_state(self, generator: torch.Generator) -> None:
-        """Never needed: every generator that the capture draws from advances."""
+        """Does nothing: a replay advances every generator that the capture drew from."""
 
     def enable_debug_mode(self) -> None:
-        """Never needed: a dump is always possible."""
+        """Does nothing: `debug_dump` always works."""
 
     def debug_dump(self, debug_path: str | os.PathLike[str]) -> None:
-        """Writes the operators as text, each with its line."""
+        """Writes the captured operators as text, each with the source line that called it."""
         captured = RecordedGraph(launch := self._captured().launch())
         sites, constants = node_sites(captured, launch.sites), captured.constants(launch.scalars)
         Path(debug_path).write_text(graphs.as_text(captured, sites, constants) + "\n")

@@ -1,7 +1,7 @@
 """torch's `cond`, `while_loop` and `scan`, each as one node.
 
-What cannot be one, such as a loop that changes its operands in place, is left to torch's kernel.
-That runs the functions in Python, and so words any error of theirs too.
+What cannot be traced, such as a loop that changes its operands in place, is left to torch's kernel.
+That kernel runs the user's functions in Python, so it also raises their errors.
 """
 
 import logging
@@ -20,12 +20,12 @@ _log = logging.getLogger("torch_xlaplugin.fallback")
 def _scan(combine: Any, init: Sequence[Any], xs: Sequence[Any], others: Sequence[Any]) -> Any:
     is_given: list[bool] = []  # A backward pass has None among its results.
 
-    def turn(carry: Sequence[Any], row: Sequence[Any]) -> Any:
+    def body(carry: Sequence[Any], row: Sequence[Any]) -> Any:
         results = combine(*carry, *row, *others)
         is_given.extend(x is not None for x in results[len(init) :])
         return results[: len(init)], [x for x in results[len(init) :] if x is not None]
 
-    carry, ys = Scan(turn, init, xs, len(xs[0]))(init, xs)
+    carry, ys = Scan(body, init, xs, len(xs[0]))(init, xs)
     remaining = iter(ys)
     return *carry, *(next(remaining) if given else None for given in is_given)
 

@@ -1,7 +1,7 @@
 """Every change that this package makes to torch, each with its reason.
 
-`private_names.py` lists what it uses of torch's internals. Its one change to Python's imports is
-the finder in `_compat/imports.py`, which concerns only its own modules.
+`private_names.py` lists the internals of torch that the package uses. Its one change to Python's
+imports is the finder in `_compat/imports.py`.
 """
 
 import functools
@@ -12,7 +12,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -57,153 +57,78 @@ def _around(ours: Callable[..., Any]) -> Change:
     return change
 
 
-def _forget_xla(function: Any) -> Any:
-    """Takes "xla" out of the function's list of devices. The rest stays torch's own code."""
-    code = function.__code__
-    constants = tuple(
-        tuple(name for name in value if name != "xla") if isinstance(value, tuple) else value
-        for value in code.co_consts
-    )
-    if constants == code.co_consts:
-        raise LookupError(f'{function.__name__} has no list of devices with "xla" in it')
-    function.__code__ = code.replace(co_consts=constants)
-    return function
-
-
 def _never_xla(function: Any) -> Any:
-    """Makes the function's comparisons with "xla" fail."""
+    """Makes the function's tests for the device "xla" fail. The rest stays torch's own code."""
+
+    def renamed(constant: Any) -> Any:
+        if isinstance(constant, tuple):
+            return tuple(map(renamed, constant))
+        return "torch_xla" if constant == "xla" else constant
+
     code = inspect.unwrap(function).__code__
-    if "xla" not in code.co_consts:
+    if (constants := renamed(code.co_consts)) == code.co_consts:
         raise LookupError(f'{function.__name__} compares nothing with "xla"')
-    constants = tuple("torch_xla" if value == "xla" else value for value in code.co_consts)
     inspect.unwrap(function).__code__ = code.replace(co_consts=constants)
     return function
 
 
-class Patch(NamedTuple):
-    reason: str
-    changes: dict[str, Change]  # By the name of what is replaced.
-
-
-PATCHES = (
-    Patch(
-        'torch takes "xla" for a device without storage, and would copy each tensor by itself. '
-        "Views and tied weights would stop sharing memory.",
-        {"torch.Tensor.__deepcopy__": _forget_xla, "torch.Tensor._reduce_ex_internal": _forget_xla},
+PATCHES: dict[str, Change] = {
+    # torch takes "xla" for a device without storage, and would copy each tensor by itself.
+    # Views and tied weights would stop sharing memory.
+    "torch.Tensor.__deepcopy__": _never_xla,
+    "torch.Tensor._reduce_ex_internal": _never_xla,
+    # The built-in property tests for torch_xla's dispatch key.
+    "torch.Tensor.is_xla": lambda _: property(lambda self: self.device.type == "xla"),
+    # The methods would import torch_xla, and the function would export a pointer to no data.
+    "torch.Tensor.__dlpack__": _around(dlpack.export),
+    "torch.Tensor.__dlpack_device__": _around(dlpack.device_of),
+    "torch.utils.dlpack.to_dlpack": _around(dlpack.to_capsule),
+    "torch.to_dlpack": lambda _: torch.utils.dlpack.to_dlpack,
+    # It would write through the storage's data pointer, which points to no data.
+    "torch.UntypedStorage._byteswap": _around(storages.byteswap),
+    # Scripts expect "xla" to default to bfloat16, and "cuda" to reach the device on a GPU.
+    "torch.autocast.__init__": _around(autocast.initialize),
+    "torch.autocast.__enter__": _around(autocast.enter),
+    "torch.autocast.__exit__": _around(autocast.leave),
+    # Inductor, the default backend of torch.compile, has no code generator for the device.
+    "torch._TorchCompileInductorWrapper.__call__": _around(compile_backend.instead_of_inductor),
+    # AOTAutograd watches a compiled function's first call with a mode that refuses subclasses.
+    "torch._functorch._aot_autograd.runtime_wrappers.HANDLED_TYPES": lambda types: (
+        *types,
+        XLAShardedTensor,
     ),
-    Patch(
-        "The built-in property tests for torch_xla's dispatch key.",
-        {"torch.Tensor.is_xla": lambda _: property(lambda self: self.device.type == "xla")},
+    # Adam's step is recorded as one node, and its counts on the device advance in one kernel.
+    "torch.optim.adam._multi_tensor_adam": _around(fused_adam.default_step),
+    "torch.optim.adam._fused_adam": _around(fused_adam.fused_step),
+    # Coalescing a sparse gradient would cost a read, and a compile for each number of entries.
+    "torch.optim._functional.sparse_adam": _around(sparse_steps.on_rows(2)),
+    "torch.optim.adagrad._single_tensor_adagrad": _around(sparse_steps.on_rows(1)),
+    # Flex attention refuses a device that it does not know.
+    "torch.nn.attention.flex_attention._validate_device": _around(attention.check_flex_device),
+    # Jagged attention would use strided nested tensors, which the device lacks.
+    "torch.nested._internal.ops.jagged_scaled_dot_product_attention": _around(attention.jagged),
+    # They would make no process group, and hand the tensors to torch_xla's SPMD.
+    "torch.distributed.device_mesh.DeviceMesh.__init__": _never_xla,
+    "torch.distributed.tensor.distribute_tensor": _never_xla,
+    "torch.distributed.tensor.distribute_module": _never_xla,
+    # Messages go one at a time, so all ranks have to take those of a batch in the same order.
+    "torch.distributed.distributed_c10d.batch_isend_irecv": _around(process_group.in_order),
+    "torch.distributed.batch_isend_irecv": lambda _: dist.distributed_c10d.batch_isend_irecv,
+    # Unlike the CPU's steps, `_foreach_` ones fail if only some parameters are on a mesh.
+    "torch.optim.Optimizer._group_tensors_by_device_and_dtype": lambda theirs: staticmethod(
+        _around(groups.by_mesh)(theirs)
     ),
-    Patch(
-        "The methods would import torch_xla, and the function would export a pointer to no data.",
-        {
-            "torch.Tensor.__dlpack__": _around(dlpack.export),
-            "torch.Tensor.__dlpack_device__": _around(dlpack.device_of),
-            "torch.utils.dlpack.to_dlpack": _around(dlpack.to_capsule),
-            "torch.to_dlpack": lambda _: torch.utils.dlpack.to_dlpack,
-        },
+    # A scale that is uploaded, not computed, lets all steps share the first one's program.
+    "torch.amp.GradScaler._lazy_init_scale_growth_tracker": _around(first_step.start_scaler),
+    # A late check that raises between `unscale_` and `update` would stop training for good.
+    "torch.amp.GradScaler.scale": _around(scalers.scale),
+    # It changes only the calling thread, and programs run on other threads.
+    "torch.set_flush_denormal": _around(executor.set_flush_denormal),
+    # AveragedModel's `_foreach_` path raises for integer buffers, unlike the path of the CPU.
+    "torch.optim.swa_utils._get_foreach_kernels_supported_devices": _around(
+        lambda theirs: [name for name in theirs() if name != "xla"]
     ),
-    Patch(
-        "It would write through that pointer.",
-        {"torch.UntypedStorage._byteswap": _around(storages.byteswap)},
-    ),
-    Patch(
-        'Scripts expect "xla" to default to bfloat16, and "cuda" to reach the device on a GPU.',
-        {
-            "torch.autocast.__init__": _around(autocast.initialize),
-            "torch.autocast.__enter__": _around(autocast.enter),
-            "torch.autocast.__exit__": _around(autocast.leave),
-        },
-    ),
-    Patch(
-        "Inductor, the default backend of torch.compile, has no code generator for the device.",
-        {
-            "torch._TorchCompileInductorWrapper.__call__": _around(
-                compile_backend.instead_of_inductor
-            )
-        },
-    ),
-    Patch(
-        "AOTAutograd watches a compiled function's first call with a mode that refuses subclasses.",
-        {
-            "torch._functorch._aot_autograd.runtime_wrappers.HANDLED_TYPES": lambda types: (
-                *types,
-                XLAShardedTensor,
-            )
-        },
-    ),
-    Patch(
-        "Adam's step is recorded as one node, and its counts on the device advance in one kernel.",
-        {
-            "torch.optim.adam._multi_tensor_adam": _around(fused_adam.default_step),
-            "torch.optim.adam._fused_adam": _around(fused_adam.fused_step),
-        },
-    ),
-    Patch(
-        "Merging a sparse gradient's entries would cost a read, and a compile for each count.",
-        {
-            "torch.optim._functional.sparse_adam": _around(sparse_steps.on_rows(2)),
-            "torch.optim.adagrad._single_tensor_adagrad": _around(sparse_steps.on_rows(1)),
-        },
-    ),
-    Patch(
-        "They refuse a device that they do not know, or go by strided nested tensors.",
-        {
-            "torch.nn.attention.flex_attention._validate_device": _around(
-                attention.check_flex_device
-            ),
-            "torch.nested._internal.ops.jagged_scaled_dot_product_attention": _around(
-                attention.jagged
-            ),
-        },
-    ),
-    Patch(
-        "They would make no process group, and hand the tensors to torch_xla's SPMD.",
-        {
-            "torch.distributed.device_mesh.DeviceMesh.__init__": _never_xla,
-            "torch.distributed.tensor.distribute_tensor": _never_xla,
-            "torch.distributed.tensor.distribute_module": _never_xla,
-        },
-    ),
-    Patch(
-        "Messages go one at a time, so all ranks have to take those of a batch in one order.",
-        {
-            "torch.distributed.distributed_c10d.batch_isend_irecv": _around(process_group.in_order),
-            "torch.distributed.batch_isend_irecv": lambda _: (
-                dist.distributed_c10d.batch_isend_irecv
-            ),
-        },
-    ),
-    Patch(
-        "Unlike the CPU's steps, `_foreach_` ones fail if only some parameters are on a mesh.",
-        {
-            "torch.optim.Optimizer._group_tensors_by_device_and_dtype": lambda theirs: staticmethod(
-                _around(groups.by_mesh)(theirs)
-            )
-        },
-    ),
-    Patch(
-        "A scale that is uploaded, not computed, lets all steps share the first one's program.",
-        {"torch.amp.GradScaler._lazy_init_scale_growth_tracker": _around(first_step.start_scaler)},
-    ),
-    Patch(
-        "A late error, between `unscale_` and `update`, would stop training for good.",
-        {"torch.amp.GradScaler.scale": _around(scalers.scale)},
-    ),
-    Patch(
-        "It changes only the calling thread, and programs run on others.",
-        {"torch.set_flush_denormal": _around(executor.set_flush_denormal)},
-    ),
-    Patch(
-        "AveragedModel's `_foreach_` form raises for integer buffers, unlike the CPU's form.",
-        {
-            "torch.optim.swa_utils._get_foreach_kernels_supported_devices": _around(
-                lambda theirs: [name for name in theirs() if name != "xla"]
-            )
-        },
-    ),
-)
+}
 
 
 def replace(name: str, change: Change) -> None:
@@ -219,12 +144,11 @@ def replace(name: str, change: Change) -> None:
 
 
 def apply() -> None:
-    for patch in PATCHES:
-        for name, change in patch.changes.items():
-            replace(name, change)
+    for name, change in PATCHES.items():
+        replace(name, change)
     autocast.set_default_dtype()
 
-    # Registered for good: a capture starts on another thread, which must not edit torch's hooks.
+    # These are never removed: a profile can start on another thread, which must not edit the hooks.
     register_optimizer_step_pre_hook(hooks.before_step)
     register_optimizer_step_post_hook(hooks.after_step)
     # torch's own entry imports torch_xla, which need not be installed.

@@ -1,7 +1,7 @@
 """Sparse tensors, whose indices and values are dense xla tensors.
 
-Entries are never merged unless someone asks, because their number would then depend on values. What
-is not here runs through the CPU fallback.
+Entries are coalesced only where necessary, because their number then depends on values. An operator
+that is not here runs through the CPU fallback.
 """
 
 import functools
@@ -51,7 +51,7 @@ def coo(indices: Tensor, values: Tensor, size: Any, is_coalesced: bool = False) 
 
 
 def _entries(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The indices and values that it has, or would have as COO."""
+    """The indices and values of `x` in the COO layout."""
     if x.layout in (torch.sparse_csr, torch.sparse_csc) and x.ndim == 2:
         is_csr = x.layout == torch.sparse_csr
         parts = (
@@ -68,7 +68,7 @@ def _with_values(csr: Tensor, values: Tensor) -> Tensor:
 
 
 def places(x: Tensor) -> Tensor:
-    """One number for the indices of each entry of a COO tensor, which sorts as they do."""
+    """The row-major flat index of each entry of a COO tensor."""
     flat = x._indices().new_zeros(x._nnz())
     for row, size in zip(x._indices(), x.shape, strict=False):
         flat = flat * size + row
@@ -112,12 +112,8 @@ def _coalesce(x: Tensor) -> Tensor:
     distinct, group = places(x).unique(return_inverse=True)
     indices, values = x._indices(), x._values()
     merged = values.new_zeros(len(distinct), *values.shape[1:]).index_add_(0, group, values)
-    return coo(
-        indices.new_empty(len(indices), len(distinct)).index_copy_(1, group, indices),
-        merged,
-        x.shape,
-        True,
-    )
+    indices = indices.new_empty(len(indices), len(distinct)).index_copy_(1, group, indices)
+    return coo(indices, merged, x.shape, is_coalesced=True)
 
 
 @_implements("add.Tensor", _COO)
@@ -142,9 +138,8 @@ def _add_in_place(x: Tensor, other: Tensor, *, alpha: Any = 1) -> Tensor:
     if x.is_sparse:
         return x.copy_(_add(x, other, alpha=alpha))
     _check_shapes("add", x, other)
-    return _accumulate(
-        x, other._indices(), other._values() if alpha == 1 else other._values() * alpha
-    )
+    values = other._values() if alpha == 1 else other._values() * alpha
+    return _accumulate(x, other._indices(), values)
 
 
 _implements("sub.Tensor")(lambda x, other, *, alpha=1: _add(x, other, alpha=-alpha))
@@ -176,13 +171,13 @@ _implements("mul_.Tensor")(lambda x, other: x.copy_(_multiply(x, other)))
 
 
 @_implements("mm", _COO, _COMPRESSED)
-def _product(a: Tensor, b: Tensor) -> Tensor:
+def _mm(a: Tensor, b: Tensor) -> Tensor:
     _check_devices(a, b)
     if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0] or a.dtype != b.dtype:
         shapes = (f"{x.dtype}{list(x.shape)}" for x in (a, b))
         raise RuntimeError("{} and {} cannot be multiplied as matrices".format(*shapes))
     if a.layout == torch.strided:
-        return _product(b.t(), a.t()).t().contiguous()
+        return _mm(b.t(), a.t()).t().contiguous()
     if b.layout != torch.strided or a.dense_dim():
         return torch.mm(a.cpu(), b.cpu()).to(a.device)
     (rows, columns), values = _entries(a)
@@ -191,26 +186,25 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 
 
 @_implements("addmm", _COO, _COMPRESSED)
-def _add_product(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
-    product = _product(a, b) * alpha
+def _addmm(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    product = _mm(a, b) * alpha
     return torch.add(product, x, alpha=beta) if beta else product
 
 
 @_implements("sparse_sampled_addmm", _COMPRESSED)
-def _sampled_product(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def _sampled_addmm(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     is_plain = x.layout == torch.sparse_csr and a.ndim == b.ndim == 2 and len(b) == a.shape[1]
     if not (is_plain and x.shape == (len(a), b.shape[1])):
-        return torch.sparse.sampled_addmm(x.cpu(), a.cpu(), b.cpu(), beta=beta, alpha=alpha).to(
-            x.device
-        )
+        on_cpu = torch.sparse.sampled_addmm(x.cpu(), a.cpu(), b.cpu(), beta=beta, alpha=alpha)
+        return on_cpu.to(x.device)
     (rows, columns), values = _entries(x)
     products = (a.index_select(0, rows) * b.t().index_select(0, columns)).sum(1) * alpha
     return _with_values(x, torch.add(products, values, alpha=beta) if beta else products)
 
 
 @_implements("embedding_sparse_backward", _DENSE)
-def _of_embedding(grad: Tensor, index: Tensor, rows: int, padding: int, by_count: bool) -> Tensor:
-    """Padding keeps its entries, as zeros."""
+def _embedding_grad(grad: Tensor, index: Tensor, rows: int, padding: int, by_count: bool) -> Tensor:
+    """Entries for the padding index are zeroed, not dropped, so that the shape stays static."""
     if by_count:
         raise RuntimeError(
             "embedding_backward: scale_grad_by_freq not supported with sparse gradients"
@@ -221,7 +215,7 @@ def _of_embedding(grad: Tensor, index: Tensor, rows: int, padding: int, by_count
 
 
 @_implements("_embedding_bag_backward", "AutogradPrivateUse1")
-def _of_bags(grad: Tensor, index: Tensor, offsets: Tensor, bag: Tensor, *rest: Any) -> Tensor:
+def _bag_grad(grad: Tensor, index: Tensor, offsets: Tensor, bag: Tensor, *rest: Any) -> Tensor:
     sizes, _, rows, by_count, mode, is_sparse, gains, *padding = rest
     if not is_sparse:
         return aten._embedding_bag_backward.default._op_dk(
@@ -234,17 +228,16 @@ def _of_bags(grad: Tensor, index: Tensor, offsets: Tensor, bag: Tensor, *rest: A
     if mode == _MEAN:
         terms = terms / sizes[bag.clamp_max(len(sizes) - 1)].clamp_min(1)[:, None]
     terms = terms if gains is None else terms * gains[:, None]
-    return _of_embedding(terms, index, rows, *padding or [-1], by_count)
+    return _embedding_grad(terms, index, rows, *padding or [-1], by_count)
 
 
 def register() -> None:
-    """Comes before the recorder takes the operators that have no kernel."""
+    """Call this before the recorder claims every operator that has no kernel yet."""
     for (key, theirs), names in _BORROWED.items():
         for name in names.split():
             packet, _, overload = name.partition(".")
             op = getattr(getattr(aten, packet), overload or "default")
-            _KERNELS.append(
-                (name, key, functools.partial(op._op_dk, getattr(torch.DispatchKey, theirs)))
-            )
+            kernel = functools.partial(op._op_dk, getattr(torch.DispatchKey, theirs))
+            _library.impl(name, kernel, key)
     for name, key, function in _KERNELS:
         _library.impl(name, function, key)

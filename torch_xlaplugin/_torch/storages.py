@@ -1,4 +1,4 @@
-"""What torch does to a storage through its data pointer, which points to no data here."""
+"""Replaces what torch does to a storage through its data pointer, which points to no data here."""
 
 import multiprocessing.context
 import sys

@@ -9,7 +9,7 @@ from torch_xlaplugin._base.extension import _C
 
 
 def launcher(theirs: Callable[..., Any], kernel: Any, grid: Any) -> Callable[..., Any]:
-    """What `kernel[grid]` gives."""
+    """Wraps `kernel[grid]`, so that a launch with an xla tensor raises a clear error."""
     launch = theirs(kernel, grid)
 
     def checked(*args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,7 @@
-"""Collectives that autograd passes through; usually imported as `xf`."""
+"""Collectives that have gradients; usually imported as `xf`.
+
+Backward sends nothing: each rank's input gets the gradient of that rank's own loss.
+"""
 
 from torch_xlaplugin._compat.local_gradients import all_gather, all_reduce
 

@@ -1,4 +1,4 @@
-"""JAX functions inside the step."""
+"""Calls a JAX function as part of the step."""
 
 from torch_xlaplugin._jax_calls.call import call_jax
 

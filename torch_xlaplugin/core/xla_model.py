@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import sys
 from collections.abc import Callable, Sequence
 from typing import IO, Any
 
@@ -41,7 +40,7 @@ from torch_xlaplugin._runtime import client as _client
 from torch_xlaplugin._runtime import world as _world
 from torch_xlaplugin._torch import device_module as _device_module
 from torch_xlaplugin._torch import serialization as _serialization
-from torch_xlaplugin._torch.optimizers.groups import parameters as _parameters
+from torch_xlaplugin._torch.optimizers.groups import gradients as _gradients
 
 __all__ = [
     "REDUCE_AND",
@@ -92,7 +91,7 @@ _Device = torch.device | str | None
 
 
 def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device:
-    """The xla device. With `devkind`, an error unless the platform is that one."""
+    """`torch_xlaplugin.device(n)`. Raises if `devkind` is given and is not the platform."""
     if devkind and not _client.platform().answers_to(devkind):
         raise RuntimeError(
             f"Asked for a {devkind} device, but the platform is {runtime.device_type()}. "
@@ -102,7 +101,7 @@ def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device
 
 
 def xla_device_hw(device: _Device) -> str:
-    """The platform behind `device`."""
+    """The name of the platform behind `device`: `"CPU"`, `"CUDA"` or `"TPU"`."""
     _device_module.checked_index(device)
     return runtime.device_type()
 
@@ -121,7 +120,7 @@ def xla_real_devices(devices: Sequence[_Device] | None = None) -> list[str]:
 def get_xla_supported_devices(
     devkind: str | None = None, max_devices: int | None = None
 ) -> list[str]:
-    """The names of the xla devices. With `devkind`, none unless the platform is that one."""
+    """`["xla:0"]`, or an empty list if `devkind` is given and is not the platform."""
     if devkind and not _client.platform().answers_to(devkind):
         return []
     return [str(device) for device in _devices.devices()][:max_devices]
@@ -130,36 +129,40 @@ def get_xla_supported_devices(
 def get_memory_info(device: _Device = None) -> dict[str, int]:
     """The device's memory in use, its peak and its limit.
 
-    XLA keeps no account on the CPU. There, these are the tensors' bytes and the machine's memory.
+    On the CPU, where XLA does not count memory, these are the tensors' bytes and the machine's RAM.
     """
     _device_module.checked_index(device)
     return _queries.memory_info()
 
 
 def is_xla_tensor(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is on the xla device."""
     return tensor.device.type == "xla"
 
 
 def xrt_world_size(defval: int = 1) -> int:
+    """The older name of `runtime.world_size`."""
     return runtime.world_size()
 
 
 def get_ordinal(defval: int = 0) -> int:
+    """The older name of `runtime.global_ordinal`."""
     return runtime.global_ordinal()
 
 
 def get_local_ordinal(defval: int = 0) -> int:
+    """The older name of `runtime.local_ordinal`."""
     return runtime.local_ordinal()
 
 
 def is_master_ordinal(local: bool = True) -> bool:
-    """Whether this is the first process of its host, or of the job. It is so under SPMD too."""
+    """Whether this is the first process of its host (`local`) or of the job, also under SPMD."""
     me = _world.current()
     return (me.local_rank if local else me.rank) == 0
 
 
 def set_replication(device: _Device, devices: Sequence[_Device]) -> None:
-    """The ranks are fixed when the job starts. This tells libraries that read LOCAL_RANK so."""
+    """Only sets `LOCAL_RANK`, for libraries that read it. Ranks are fixed when the job starts."""
     _device_module.checked_index(device)
     if "LOCAL_RANK" not in os.environ:
         os.environ["LOCAL_RANK"] = str(runtime.local_ordinal())
@@ -170,9 +173,9 @@ def set_replication(device: _Device, devices: Sequence[_Device]) -> None:
 def master_print(
     *args: object, fd: IO[str] | None = None, local: bool = False, flush: bool = False
 ) -> None:
-    """`print`, on the master process only."""
+    """`print` on rank 0 only. With `local`, on the first process of each host."""
     if is_master_ordinal(local):
-        print(*args, file=fd or sys.stdout, flush=flush)
+        print(*args, file=fd, flush=flush)
 
 
 def mark_step(wait: bool = False, reset_scope: bool = True) -> None:
@@ -181,25 +184,29 @@ def mark_step(wait: bool = False, reset_scope: bool = True) -> None:
 
 
 def wait_device_ops(devices: Sequence[_Device] = ()) -> None:
-    """Returns when the steps ended so far have finished and their metrics are recorded."""
+    """Waits for the steps ended so far, their metrics and background compiles. It ends no step."""
     _executor.wait()
     _executor.finish_compiles()
 
 
 def unlazy(tensors: Sequence[torch.Tensor]) -> None:
-    """Computes `tensors`, and with them all that is pending, and waits. The step goes on."""
+    """Runs all that is pending, `tensors` included, and waits. It does not end the step."""
     _executor.synchronize()
 
 
 def add_step_closure(
     closure: Callable[..., Any], args: Sequence[Any] = (), run_async: bool = False
 ) -> None:
-    """Calls `closure(*args)` after this step ends, when reading a tensor no longer cuts it."""
+    """Calls `closure(*args)` after this thread next ends a step, where a read costs no extra run.
+
+    Asynchronous closures run in order on one thread, and a later `sync` raises their errors.
+    """
     _steps.add_closure(functools.partial(closure, *args), run_async)
 
 
 def _fetch_gradients(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [p.grad.data for p in _parameters(optimizer) if p.grad is not None]
+    """The gradients of the optimizer's parameters, for those that have one."""
+    return [grad.data for grad in _gradients(optimizer)]
 
 
 def reduce_gradients(
@@ -227,18 +234,19 @@ def optimizer_step(
 
 
 def get_rng_state(device: _Device = None) -> int:
-    """The seed from which the device's random stream would go on as it will now."""
+    """The position of the device's random stream, as an int for `set_rng_state`."""
     _device_module.checked_index(device)
     generator = _device_module.default_generators[0]
     return (generator.initial_seed() + generator.get_offset()) % 2**64
 
 
 def set_rng_state(seed: int, device: _Device = None) -> None:
+    """Seeds the device's random stream, or returns it to a position from `get_rng_state`."""
     _devices.manual_seed(seed, device)
 
 
 def fork_rng(device: _Device = None, enabled: bool = True) -> contextlib.AbstractContextManager:
-    """Puts the random streams of the device and the CPU back as they were, after a block."""
+    """A context manager that restores the random streams of the device and the CPU on exit."""
     return torch.random.fork_rng([_device_module.checked_index(device)], enabled, device_type="xla")
 
 
@@ -264,7 +272,7 @@ def save(
 ) -> None:
     """`torch.save`, with xla tensors saved as CPU tensors so that the file loads anywhere.
 
-    A path gets its new contents all at once, so a crash leaves what was there before.
+    Shared storage stays shared. A path is replaced atomically, so a crash leaves the old contents.
     """
     _executor.run_pending()
     if is_master_ordinal(not global_master) or not master_only:

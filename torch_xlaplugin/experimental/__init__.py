@@ -12,4 +12,5 @@ def eager_mode(enable: bool) -> None:
 
 
 def is_eager_mode() -> bool:
+    """Whether `eager_mode` is on."""
     return _executor.eager_mode

@@ -1,4 +1,4 @@
-"""A function that is recorded once."""
+"""Traces a function once, and reuses the trace for later calls."""
 
 from torch_xlaplugin._compat.loops import assume_pure
 

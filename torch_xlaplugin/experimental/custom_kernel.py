@@ -1,4 +1,4 @@
-"""What torch_xla does with a Pallas kernel. diffusers cannot be imported without it."""
+"""torch_xla's `flash_attention`, which diffusers needs in order to be imported."""
 
 from torch_xlaplugin._compat.attention import flash_attention
 

@@ -1,4 +1,4 @@
-"""The small batches of a step, as one node."""
+"""Accumulates gradients over microbatches in one compiled loop."""
 
 from torch_xlaplugin._compat.loops import gradient_accumulation
 

@@ -1,4 +1,4 @@
-"""torch's own layer, whose steps are compiled as a loop."""
+"""`torch.nn.GRU` itself, whose time steps are compiled as a loop."""
 
 from torch.nn import GRU
 

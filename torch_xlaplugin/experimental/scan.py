@@ -1,4 +1,4 @@
-"""A loop over the rows of tensors, as one node."""
+"""A loop over the rows of tensors, whose body is compiled once."""
 
 from torch_xlaplugin._compat.loops import scan
 

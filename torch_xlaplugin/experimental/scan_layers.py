@@ -1,4 +1,4 @@
-"""A stack of like layers, as one node."""
+"""Runs a stack of layers of one kind as a loop, whose body is compiled once."""
 
 from torch_xlaplugin._compat.loops import scan_layers
 

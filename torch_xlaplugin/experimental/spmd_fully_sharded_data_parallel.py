@@ -1,4 +1,4 @@
-"""Fully sharded data parallelism, as marks on a model."""
+"""Fully sharded data parallelism, through SPMD sharding annotations."""
 
 from torch_xlaplugin._distributed.full_sharding import SpmdFullyShardedDataParallel
 

@@ -18,6 +18,7 @@ __all__ = [
 
 
 def now(format: str = "%H:%M:%S") -> str:
+    """The local time, as `time.strftime` formats it."""
     return time.strftime(format)
 
 
@@ -31,6 +32,7 @@ def get_summary_writer(logdir: Any) -> Any:
 
 
 def close_summary_writer(summary_writer: Any) -> None:
+    """Closes the writer, unless it is None."""
     if summary_writer is not None:
         summary_writer.close()
 
@@ -64,6 +66,7 @@ def print_training_update(
     epoch: int | None = None,
     summary_writer: Any = None,
 ) -> None:
+    """Prints a line with the loss and the rates, and adds the rates to `summary_writer`."""
     rates = {"Rate": f"{rate:.2f}", "GlobalRate": f"{global_rate:.2f}"}
     _print_line("Training", device, Epoch=epoch, Step=step, Loss=f"{loss:.5f}", **rates)
     scalars = {"examples/sec": rate, "average_examples/sec": global_rate}
@@ -73,5 +76,6 @@ def print_training_update(
 def print_test_update(
     device: Any, accuracy: Any, epoch: int | None = None, step: int | None = None
 ) -> None:
+    """Prints a line with the accuracy."""
     score = None if accuracy is None else f"{accuracy:.2f}"
     _print_line("Test", device, Step=step, Epoch=epoch, Accuracy=score)

@@ -15,5 +15,5 @@ def save(data: Any, path: Any, master_only: bool = True, global_master: bool = F
 
 
 def load(path: Any, weights_only: bool = True) -> Any:
-    """What `save` wrote, with its tensors on the CPU."""
+    """`torch.load` onto the CPU, for what `save` wrote."""
     return torch.load(path, map_location="cpu", weights_only=weights_only)

@@ -41,5 +41,5 @@ def getenv_as(name: str, type: Callable[[str], Any], defval: Any = None) -> Any:
 
 
 def check_env_flag(name: str, default: str = "") -> bool:
-    """Whether the variable, or else `default`, says yes. Anything else counts as no."""
+    """Whether the environment variable, or else `default`, is 1, true, y, yes or on."""
     return _settings.says_yes(name, default)

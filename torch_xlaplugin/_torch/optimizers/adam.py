@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.optim.adam import adam
 
-from torch_xlaplugin._torch.optimizers import step_counts
+from torch_xlaplugin._torch.optimizers import fused_adam, step_counts
 from torch_xlaplugin._torch.optimizers.groups import Tensors
 from torch_xlaplugin._torch.optimizers.syncfree import SyncFree, assign
 
@@ -27,32 +27,23 @@ class _Adam(SyncFree):
                 state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
                 state.update({name: torch.zeros_like(param) for name in names})
         steps = self._counts(group, params)
-        moments = [_as_real([state[name] for state in states]) for name in names]
-        grads = _as_real([param.grad for param in params])
+        moments = [_as_real([s[name] for s in states if name in names]) for name in _MOMENTS]
+        params, grads = _as_real(params), _as_real([param.grad for param in params])
 
         step_counts.advance(steps, skip)
         if group["differentiable"]:
-            return _differentiable_step(group, _as_real(params), grads, moments, steps, skip)
+            return _differentiable_step(group, params, grads, moments, steps, skip)
         rate, (beta1, beta2) = group["lr"], group["betas"]
-        (torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_)(
-            _as_real(params),
-            grads,
-            moments[0],
-            moments[1],
-            moments[2] if group["amsgrad"] else [],
-            steps,
-            lr=rate.reshape(()) if isinstance(rate, torch.Tensor) else rate,
-            beta1=float(beta1),
-            beta2=float(beta2),
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            amsgrad=group["amsgrad"],
-            maximize=group["maximize"],
-            found_inf=None if skip is None else skip.float(),
-        )
+        options = {
+            "lr": rate.reshape(()) if isinstance(rate, torch.Tensor) else rate,
+            "beta1": float(beta1),
+            "beta2": float(beta2),
+            "found_inf": None if skip is None else skip.float(),
+        }
+        fused_adam.update((params, grads, *moments, steps), group | options, "found_inf")
 
     def state_dict(self) -> dict[str, Any]:
-        """In torch's form, which keeps step counts on the CPU."""
+        """The state in torch's format, which keeps step counts on the CPU."""
         saved = super().state_dict()
         saved["state"] = {
             key: state | {"step": state["step"].to("cpu", copy=True)} if state else state
@@ -78,7 +69,7 @@ def _differentiable_step(
         grads,
         copies[1],
         copies[2],
-        copies[3] if group["amsgrad"] else [],
+        copies[3],
         [(step - 1).clamp(min=0).double() for step in steps],
         foreach=False,
         differentiable=True,

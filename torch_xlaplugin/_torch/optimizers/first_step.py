@@ -1,7 +1,7 @@
 """Gives an optimizer's first step the graph of all its later ones, which saves a whole compile.
 
 The first step differs in that it makes its state, as zeros. Uploaded beforehand, those zeros are
-inputs of the program, as the state is from then on. The same goes for a gradient scaler's.
+inputs of the program, as the state is from then on. A gradient scaler's state is treated alike.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from torch_xlaplugin._lowering.ir.specs import Layout
 from torch_xlaplugin._runtime import placements
 from torch_xlaplugin._torch.optimizers import adam, sgd, step_counts
 
-# Not their subclasses, which may keep other state, or tell the first step by having none.
+# Only these exact types: a subclass may keep other state, or detect its first step by having none.
 _ADAMS = torch.optim.Adam, torch.optim.AdamW, adam.Adam, adam.AdamW
 _SGDS = torch.optim.SGD, sgd.SGD
 
@@ -24,9 +24,8 @@ _SGDS = torch.optim.SGD, sgd.SGD
 def _zeros_like(tensor: torch.Tensor) -> torch.Tensor:
     if isinstance(tensor, DTensor):
         return DTensor(_zeros_like(tensor.to_local()), tensor._spec, requires_grad=False)
-    if (
-        shapes_only.is_in_use and not placements.is_spmd()
-    ):  # The model may be larger than this machine.
+    # In a dry run, the model may be larger than this machine's memory.
+    if shapes_only.is_in_use and not placements.is_spmd():
         _C.assign(made := torch.empty_like(tensor), shapes_only.zeros(Layout.of(tensor).spec))
         return made
     return torch.empty_like(tensor).copy_(torch.zeros((), dtype=tensor.dtype, device="cpu"))
@@ -40,8 +39,7 @@ def _initial_state(optimizer: torch.optim.Optimizer, group: Any, param: torch.Te
     is_double = torch.get_default_dtype() == torch.float64 and not group["fused"]
     step = torch.zeros((), dtype=torch.float64 if is_double else torch.float32, device="cpu")
     names = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
-    moments = {name: _zeros_like(param) for name in names}
-    return {"step": step, **moments}
+    return {"step": step} | {name: _zeros_like(param) for name in names}
 
 
 def make_state(optimizer: torch.optim.Optimizer) -> None:

@@ -1,8 +1,8 @@
 """Records the default step of torch's Adam and AdamW as one node.
 
-Their `_foreach_` form takes nine calls, and Python arithmetic for every parameter. On a small model
+The `_foreach_` path takes nine calls, and Python arithmetic for every parameter. On a small model
 that is a quarter of the host's time. With `fused=True` the update is one node already. Step counts
-that are on the device become another.
+that are on the device advance in a second node.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._torch.optimizers import step_counts
 from torch_xlaplugin._torch.optimizers.groups import Tensors, local_shards
 
-# Eager rounds half precision after each operator, and the fused form would not.
+# Eager rounds half precision after each operator, and the fused operator would not.
 _DTYPES = (torch.float32, torch.float64)
 _NUMBERS = ("lr", "beta1", "beta2", "weight_decay", "eps")
 
@@ -31,7 +31,7 @@ def _is_plain(params: Tensors, options: dict[str, Any]) -> bool:
     )
 
 
-def _step(tensors: tuple[Tensors, ...], options: dict[str, Any], *more: str) -> None:
+def update(tensors: tuple[Tensors, ...], options: dict[str, Any], *more: str) -> None:
     fused = torch._fused_adamw_ if options["decoupled_weight_decay"] else torch._fused_adam_
     fused(*tensors, **{name: options[name] for name in (*_NUMBERS, "amsgrad", "maximize", *more)})
 
@@ -45,8 +45,8 @@ def default_step(theirs: Callable[..., None], *tensors: Tensors, **options: Any)
     # Otherwise the counts stay on the CPU, as torch keeps them, and travel as the node's scalars.
     elif not is_plain or capturable or torch.is_tensor(options["lr"]) or not _C.count_on(steps):
         return theirs(*tensors, **options)
-    _step(local, options)
-    # Unlike the operators that it stands for, it does not tell autograd what it changed.
+    update(local, options)
+    # Unlike the operators that it replaces, the fused one does not bump the version counters.
     torch.autograd.graph.increment_version(params)
 
 
@@ -55,4 +55,4 @@ def fused_step(theirs: Callable[..., None], *tensors: Tensors, **options: Any) -
     if not (_is_plain(params, options) and step_counts.are_packed(steps, params[0].device)):
         return theirs(*tensors, **options)
     step_counts.advance(steps, None if found_inf is None else found_inf.reshape(()) != 0)
-    _step(tensors, options, "grad_scale", "found_inf")
+    update(tensors, options, "grad_scale", "found_inf")

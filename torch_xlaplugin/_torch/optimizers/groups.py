@@ -1,4 +1,4 @@
-"""What an optimizer holds."""
+"""An optimizer's parameters and gradients, and how they are grouped for its step."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,10 +13,14 @@ def parameters(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
-def local_shards(lists: tuple[Tensors, ...]) -> tuple[Tensors, ...]:
-    """An optimizer's lists, ending in the step counts, with each DTensor's own part.
+def gradients(optimizer: torch.optim.Optimizer) -> Tensors:
+    return [parameter.grad for parameter in parameters(optimizer) if parameter.grad is not None]
 
-    It gives none if a gradient or a moment is not split as its parameter is.
+
+def local_shards(lists: tuple[Tensors, ...]) -> tuple[Tensors, ...]:
+    """Replaces each DTensor in an optimizer's lists with its local shard. Step counts come last.
+
+    The result is empty if a gradient or a moment is not sharded as its parameter is.
     """
     if not any(isinstance(param, DTensor) for param in lists[0]):
         return lists

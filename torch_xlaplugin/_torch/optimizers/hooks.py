@@ -14,29 +14,30 @@ from torch_xlaplugin._executor.executor import executor
 from torch_xlaplugin._torch.optimizers import first_step
 from torch_xlaplugin._torch.optimizers.groups import Tensors, parameters
 
-# By these variables torch_xla stored float32 tensors in half precision.
+# These variables made torch_xla store float32 tensors in half precision.
 _DTYPE_SWITCHES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_F16", "XLA_USE_FP16")
-# A script that marks less often than this is marking epochs, not steps.
+# A mark is a call of `sync`. A script that marks less often than this marks epochs, not steps.
 _MAX_STEPS_PER_MARK = 16
 
 
 @dataclasses.dataclass
 class _Usage:
-    """How the script uses one optimizer. Two that step under one mark, as in a GAN, are no loop."""
+    """How the script uses one optimizer. Each is counted apart, since a GAN steps two per mark."""
 
-    marks: int | None = None  # The executor's counts at its last step on the device.
+    marks: int | None = None  # This and `reads` are the executor's counts at the last step.
     reads: int = 0
     unmarked: int = 1  # Optimizer steps since the last mark.
-    tolerated: int = 0  # As many as this have been followed by a mark before.
+    tolerated: int = 0  # The most optimizer steps that the script has followed with a mark.
     ends_steps: bool = False
-    stateless: Tensors = dataclasses.field(default_factory=list)  # Before a captured step.
+    # The parameters that had no state before a captured step.
+    stateless: Tensors = dataclasses.field(default_factory=list)
 
 
 _usages: weakref.WeakKeyDictionary[Optimizer, _Usage] = weakref.WeakKeyDictionary()
 
 
 def _warn_of_dtype_switch(optimizer: Optimizer) -> None:
-    """A library may set one long after this package is imported."""
+    """Checked at the first step, since a library may set a switch long after our import."""
     switch = next(filter(settings.says_yes, _DTYPE_SWITCHES), None)
     kinds = ((p.device.type, p.dtype) for p in parameters(optimizer))
     if switch and ("xla", torch.float32) in kinds:
@@ -61,7 +62,7 @@ def _check_capturable(optimizer: Optimizer) -> None:
 
 
 def _end_step_if_unmarked(optimizer: Optimizer, usage: _Usage) -> None:
-    """For a training loop that neither ends its steps nor reads a result."""
+    """Ends the step for a training loop that neither calls `sync` nor reads a result."""
     if usage.marks is not None:
         if executor.marks != usage.marks:
             if usage.unmarked <= _MAX_STEPS_PER_MARK:
@@ -80,7 +81,7 @@ def _end_step_if_unmarked(optimizer: Optimizer, usage: _Usage) -> None:
 def before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     if torch.compiler.is_compiling():
         return
-    events.emit(events.Kind.OPTIMIZER, events.now())  # Reports find the steps by it.
+    events.emit(events.Kind.OPTIMIZER, events.now())  # Reports find the steps by this event.
     if optimizer not in _usages:
         _usages[optimizer] = _Usage()
         _warn_of_dtype_switch(optimizer)

@@ -1,7 +1,7 @@
 """Lets a gradient scaler start a new step after an error has cut its last one short.
 
-Eager raises before `scale`. A late error comes at some read after that, such as the scaler's own,
-and the scaler would then refuse every later `unscale_` or `step` as a second one.
+Eager PyTorch raises before `scale`. A late check raises at some later read, such as the scaler's
+own, and the scaler would then refuse every later `unscale_` or `step` as a repeated call.
 """
 
 import weakref

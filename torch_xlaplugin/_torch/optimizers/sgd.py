@@ -59,7 +59,7 @@ class SGD(SyncFree, torch.optim.SGD):
         return advanced
 
     def state_dict(self) -> dict[str, Any]:
-        """In torch's form, where a parameter that has never been stepped has no buffer."""
+        """The state in torch's format, where a parameter that was never stepped has no buffer."""
         saved = super().state_dict()
         saved["state"] = {
             key: {name: value for name, value in state.items() if name != "step"}

@@ -1,7 +1,7 @@
 """Steps of SparseAdam and Adagrad whose shapes do not depend on how many rows a batch repeats.
 
-Both merge a gradient's entries first. Here each entry keeps its place and gets the sum of its
-equals. torch's own code then updates a copy of those rows, and equal rows are written back alike.
+Both optimizers coalesce the gradient first. Here each entry instead gets the sum of all entries
+with its index. torch's code then updates a copy of those rows, so duplicates write back one value.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ def _as_rows(grad: torch.Tensor) -> torch.Tensor:
 
 
 def on_rows(count: int) -> Callable[..., None]:
-    """For a function that takes the parameters, their gradients, and so many lists of state."""
+    """Wraps a function that takes the parameters, their gradients and `count` lists of state."""
 
     def step(
         theirs: Callable[..., None], params: Tensors, grads: Tensors, *rest: Any, **options: Any

@@ -20,17 +20,17 @@ def pack(states: Sequence[dict[str, Any]], device: torch.device) -> None:
         state["step"] = step
 
 
-def _by_storage(steps: Tensors) -> list[Tensors]:
+def by_storage(tensors: Tensors) -> list[Tensors]:
     groups: dict[int, Tensors] = {}
-    for step in steps:
-        groups.setdefault(step.untyped_storage().data_ptr(), []).append(step)
+    for tensor in tensors:
+        groups.setdefault(tensor.untyped_storage().data_ptr(), []).append(tensor)
     return list(groups.values())
 
 
 def are_packed(steps: Tensors, device: torch.device) -> bool:
-    """Under torch.compile, where storages cannot be seen, being on the device has to do."""
+    """torch.compile cannot see storages, so under it any counts on the device pass as packed."""
     on_device = all(step.device == device for step in steps)
-    return on_device and (torch.compiler.is_compiling() or len(_by_storage(steps)) == 1)
+    return on_device and (torch.compiler.is_compiling() or len(by_storage(steps)) == 1)
 
 
 def advance(steps: Tensors, skip: torch.Tensor | None) -> None:
@@ -40,7 +40,7 @@ def advance(steps: Tensors, skip: torch.Tensor | None) -> None:
         for step in steps:
             step.add_(amount)
         return
-    for group in _by_storage(steps):
+    for group in by_storage(steps):
         first = group[0]
         counts = first.as_strided((first.untyped_storage().nbytes() // first.itemsize,), (1,), 0)
         if len(group) == len(counts):

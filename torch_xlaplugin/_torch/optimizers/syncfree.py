@@ -1,6 +1,6 @@
 """What the sync-free optimizers share."""
 
-from collections import Counter
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,25 +14,20 @@ _PLAIN = torch.Tensor, torch.nn.Parameter
 
 def assign(targets: Tensors, values: Sequence[torch.Tensor], skip: torch.Tensor | None) -> None:
     for target, value in zip(targets, values, strict=True):
-        # Autograd has saved `target` for a differentiable step, so the choice reads a copy.
+        # Autograd has saved `target` for a differentiable step, so `where` reads a copy.
         target.copy_(value if skip is None else torch.where(skip, target.clone(), value))
 
 
 def _in_rounds(params: Tensors) -> list[Tensors]:
-    """Parameters that share memory take turns, so that each sees the other's update."""
+    """Puts parameters that share memory in different rounds, so each sees the other's update."""
     if torch.compiler.is_compiling() or any(type(p) not in _PLAIN for p in params):
         return [params]
-    rounds: list[Tensors] = []
-    counts: Counter[int] = Counter()
-    for param in params:
-        counts[storage := param.untyped_storage().data_ptr()] += 1
-        rounds += [[] for _ in range(counts[storage] - len(rounds))]
-        rounds[counts[storage] - 1].append(param)
-    return rounds
+    rounds = itertools.zip_longest(*step_counts.by_storage(params))
+    return [[param for param in each if param is not None] for each in rounds]
 
 
 class SyncFree(torch.optim.Optimizer):
-    _updates_in_place = False  # Otherwise it computes all the new values, and then assigns them.
+    _updates_in_place = False  # If not, `_update` computes all new values before it assigns any.
 
     def _update(self, group: dict[str, Any], params: Tensors, skip: torch.Tensor | None) -> None:
         """Steps `params`, which have gradients, unless the 0-dim bool `skip` is true."""
