@@ -179,3 +179,16 @@ def test_parameters_that_share_memory_each_get_their_update(kind):
         param.grad = torch.ones_like(param)
     kind(params, lr=1).step()
     assert flat.round().tolist() == [-1, -1, -1, -1, -2, -2]
+
+
+@pytest.mark.parametrize("name", syncfree.__all__)
+def test_a_compiled_step_skips_and_updates(name):
+    ours, theirs = (torch.ones(3, device=device, requires_grad=True) for device in (XLA, "cpu"))
+    compiled = torch.compile(getattr(syncfree, name)([ours], lr=0.1).step)
+    reference = getattr(torch.optim, name)([theirs], lr=0.1)
+    ours.grad, theirs.grad = torch.ones_like(ours), torch.ones_like(theirs)
+    for skips in 0, 1, 0:
+        compiled(found_inf=flag(skips))
+        if not skips:
+            reference.step()
+        assert_close(ours, theirs)

@@ -10,6 +10,8 @@ from torch_xlaplugin._torch.optimizers.groups import Tensors
 from torch_xlaplugin._torch.optimizers.syncfree import SyncFree, assign
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+# AOTAutograd fails to functionalize the fused operator, so it runs between compiled graphs.
+_fused_update = torch.compiler.disable(fused_adam.update)
 
 
 def _as_real(tensors: list[Any]) -> Tensors:
@@ -40,7 +42,7 @@ class _Adam(SyncFree):
             "beta2": float(beta2),
             "found_inf": None if skip is None else skip.float(),
         }
-        fused_adam.update((params, grads, *moments, steps), group | options, "found_inf")
+        _fused_update((params, grads, *moments, steps), group | options, "found_inf")
 
     def state_dict(self) -> dict[str, Any]:
         """The state in torch's format, which keeps step counts on the CPU."""
