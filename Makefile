@@ -24,7 +24,7 @@ torch2.11 := PYTHON='$(PYTHON312)' CONSTRAINTS=third_party/constraints-torch2.11
 torch2.14 := PYTHON='$(PYTHON311)' CONSTRAINTS=third_party/constraints-torch2.14.txt ALSO=torchvision
 
 .PHONY: setup demo quick test lint format api matrix install-check conformance benchmark
-.PHONY: gpu-compile gpu-check sweeps
+.PHONY: gpu-compile gpu-check sweeps sanitize
 
 setup: $(READY)
 	$(BIN)/python -P torch_xlaplugin/_base/build.py $(BUILD)
@@ -65,6 +65,7 @@ format: $(READY)
 
 api: setup
 	$(BIN)/python tests/install/public_api.py
+	$(BIN)/python tests/install/api_reference.py
 
 matrix:
 	$(MAKE) --keep-going --jobs=1 $(STACKS:%=matrix-%)
@@ -89,6 +90,9 @@ benchmark: setup
 
 sweeps:
 	$(MAKE) test ARGS='-m sweep $(ARGS)'
+
+sanitize: $(READY)
+	bash .ci/sanitize $(BIN) $(CORE:%=tests/%) $(ARGS)
 
 gpu-compile: setup
 	$(BIN)/python tests/libraries/gpu_architectures.py $(ARGS)

@@ -30,13 +30,13 @@ _VARIABLE = re.compile(
 )
 
 
-def _is_ours(value):
+def is_ours(value):
     return (getattr(value, "__module__", None) or "").startswith("torch_xlaplugin")
 
 
-def _signature(value):
+def signature(value):
     # What a class inherits from elsewhere changes with that library's version.
-    if inspect.isclass(value) and not _is_ours(value.__init__):
+    if inspect.isclass(value) and not is_ours(value.__init__):
         return ""
 
     def plain(parameter):
@@ -50,12 +50,12 @@ def _signature(value):
 
 def describe(name):
     value = pkgutil.resolve_name(name)
-    if callable(value) and _is_ours(value):
-        return name + _signature(value)
+    if callable(value) and is_ours(value):
+        return name + signature(value)
     return f"{name} = {value!r}" if isinstance(value, str | int) else name
 
 
-def _exported(module):
+def exported(module):
     if hasattr(module, "__all__"):
         return module.__all__
     statements = ast.parse(Path(module.__file__).read_bytes()).body
@@ -63,17 +63,17 @@ def _exported(module):
     return [
         name
         for name, value in vars(module).items()
-        if not name.startswith("_") and (_is_ours(value) or name in assigned)
+        if not name.startswith("_") and (is_ours(value) or name in assigned)
     ]
 
 
-def _members(value):
-    bases = filter(_is_ours, value.__mro__) if inspect.isclass(value) else ()
+def members(value):
+    bases = filter(is_ours, value.__mro__) if inspect.isclass(value) else ()
     names = {name for base in bases for name in vars(base)}
     return [name for name in names if not name.startswith("_") or name in _PROTOCOLS]
 
 
-def _modules():
+def modules():
     yield "torch.xla", torch.xla
     yield "torch_xlaplugin._XLAC", torch_xlaplugin._XLAC
     for file in _FILES:
@@ -84,11 +84,11 @@ def _modules():
 
 def _names():
     yield from _PUBLIC_DESPITE_UNDERSCORE
-    for path, module in _modules():
+    for path, module in modules():
         yield path
-        for name in _exported(module):
+        for name in exported(module):
             yield f"{path}.{name}"
-            yield from (f"{path}.{name}.{member}" for member in _members(getattr(module, name)))
+            yield from (f"{path}.{name}.{member}" for member in members(getattr(module, name)))
 
 
 def _commands(parser, words):
@@ -125,9 +125,9 @@ def released():
     return {line for file in files for line in file.read_text().splitlines()}
 
 
-def _parameters(signature):
+def _parameters(text):
     """Those that go by position, and all that go by name, each with its default."""
-    arguments = ast.parse(f"def f{signature}: ...").body[0].args
+    arguments = ast.parse(f"def f{text}: ...").body[0].args
     ordered = [argument.arg for argument in arguments.posonlyargs + arguments.args]
     defaults = dict(zip(ordered[::-1], arguments.defaults[::-1], strict=False))
     defaults |= zip([each.arg for each in arguments.kwonlyargs], arguments.kw_defaults, strict=True)

@@ -1,5 +1,6 @@
 """The public API keeps what each release had, and grows only on purpose."""
 
+import api_reference
 import public_api
 import pytest
 
@@ -49,3 +50,8 @@ def test_a_break_is_seen(current, line, stands):
 )
 def test_a_signature_may_only_widen(old, new, serves):
     assert public_api.serves(new, old) == serves
+
+
+def test_the_reference_is_what_the_docstrings_say():
+    assert api_reference.undocumented() == []
+    assert api_reference.PAGE.read_text() == api_reference.text(), "Run `make api`."
