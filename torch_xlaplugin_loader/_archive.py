@@ -1,6 +1,6 @@
 """The file of a saved program: a ZIP archive, specified in docs/reference/export.md.
 
-Later releases have to read every version. Any change to what a file means needs a new one.
+Later releases have to read every format version. Any change to what a file means needs a new one.
 """
 
 import json
@@ -37,17 +37,13 @@ def _local(path: PathLike) -> Path:
 
 
 def _entry(spec: Spec) -> dict[str, Any]:
-    return {
-        "shape": [n._asdict() if isinstance(n, Dimension) else n for n in spec.shape],
-        "dtype": spec.dtype.name,
-    }
+    shape = [n._asdict() if isinstance(n, Dimension) else n for n in spec.shape]
+    return {"shape": shape, "dtype": spec.dtype.name}
 
 
 def _spec(entry: dict[str, Any]) -> Spec:
-    return Spec(
-        tuple(Dimension(**n) if isinstance(n, dict) else n for n in entry["shape"]),
-        jnp.dtype(entry["dtype"]),
-    )
+    shape = tuple(Dimension(**n) if isinstance(n, dict) else n for n in entry["shape"])
+    return Spec(shape, jnp.dtype(entry["dtype"]))
 
 
 def write(file: IO[bytes], program: Program, values: Iterable[Any], text: bool) -> None:
@@ -72,7 +68,7 @@ def write(file: IO[bytes], program: Program, values: Iterable[Any], text: bool) 
             add(_TEXT, _bytecode.to_text(program.bytecode), zipfile.ZIP_DEFLATED)
         manifest = {
             "format": _FORMAT,
-            # The oldest that can hold it, so that it may also go to an older release.
+            # The oldest version that can hold the program, so that older releases can load it too.
             "version": 2 if program.sizes else 1,
             "weights": weights,
             "inputs": list(map(_entry, program.inputs)),
@@ -130,19 +126,11 @@ def _unpack(archive: zipfile.ZipFile, path: Path) -> tuple[Program, list[Any]]:
         raise FormatError(f"{path} is not pure StableHLO: it calls {', '.join(foreign)}.")
     if not _bytecode.has_signature(program.bytecode, program.arguments, program.results):
         raise FormatError(f"{path} is damaged: its manifest does not describe its program.")
-    # A broken tree is to fail here, and not in a call.
-    least = [
-        Spec(
-            tuple(
-                n if isinstance(n, int) else n.times * program.sizes[n.size].min + n.plus
-                for n in shape
-            ),
-            dtype,
-        )
-        for shape, dtype in program.inputs
-    ]
-    examples = (_trees.build(tree, least) for tree in (program.args, program.kwargs))
-    program.bind(next(examples), next(examples), lambda spec, _: spec)
+    # Try the trees on the smallest inputs, so that a damaged one fails here and not in a call.
+    smallest = {name: bounds.min for name, bounds in program.sizes.items()}
+    least = [spec.at(smallest) for spec in program.inputs]
+    args, kwargs = _trees.build(program.args, least), _trees.build(program.kwargs, least)
+    program.bind(args, kwargs, lambda spec, _: spec)
     _trees.build(program.result, program.outputs)
 
     def value(name: str | None, spec: Spec) -> np.ndarray | None:

@@ -1,11 +1,11 @@
-"""Quotients and roots with the bits that torch gives them. The xla device uses these too."""
+"""Division and square root that round exactly as torch's do. The xla device uses these too."""
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 
 def entangled(a: Array, b: Array) -> tuple[Array, Array]:
-    """Each depends on the other, so XLA sees no constant or broadcast whose reciprocal to take."""
+    """Makes `a` and `b` depend on each other, so that XLA cannot multiply by `1 / b` instead."""
     a, b = jnp.broadcast_arrays(a, b)
     a = lax.select(b == b, a, b)
     return a, lax.select(a == a, b, a)

@@ -17,11 +17,11 @@ from jax.interpreters import mlir
 
 from torch_xlaplugin_loader import _arithmetic
 
-# Part of the file format. Every supported JAX reads it, so a file may also go to an older one.
+# Part of the file format. Every supported JAX reads it, so files load on older JAX too.
 STABLEHLO_VERSION = "1.13.0"
 
-# How JAX writes a `reduce_window` with open sizes. `refined` turns it into the operation.
-_OPEN_WINDOW = "stablehlo.dynamic_reduce_window"
+# How JAX writes a `reduce_window` with dynamic shapes. `refined` turns it into the real operation.
+_DYNAMIC_WINDOW = "stablehlo.dynamic_reduce_window"
 
 
 def from_text(text: str) -> bytes:
@@ -46,7 +46,7 @@ def _operations(operation: Any) -> Iterator[Any]:
 
 
 def foreign_calls(bytecode: bytes) -> list[str]:
-    """What the program needs beyond StableHLO's own operations."""
+    """The program's custom calls, and its operations from dialects other than StableHLO."""
     found = set()
     module = _parse(bytecode, mlir.make_ir_context())
     for operation in _operations(module.operation):
@@ -54,7 +54,7 @@ def foreign_calls(bytecode: bytes) -> list[str]:
             found.add(operation.attributes["call_target_name"].value)
         elif not operation.name.startswith(("stablehlo.", "func.")):
             found.add(operation.name)
-    return sorted(found - {_OPEN_WINDOW})
+    return sorted(found - {_DYNAMIC_WINDOW})
 
 
 def _main_type(module: Any) -> Any:
@@ -76,7 +76,7 @@ def has_signature(bytecode: bytes, arguments: Sequence[Any], results: Sequence[A
 
 
 def without_assertions(text: str) -> str:
-    """JAX checks open sizes by custom calls. A `Program` checks them before it runs."""
+    """Removes the custom calls with which JAX checks dynamic sizes. `Program.bind` checks them."""
     module = mlir.ir.Module.parse(text, mlir.make_ir_context())
     for operation in list(_operations(module.operation)):
         is_call = operation.name == "stablehlo.custom_call"
@@ -86,7 +86,7 @@ def without_assertions(text: str) -> str:
 
 
 def refined(bytecode: bytes, arguments: Sequence[Any]) -> tuple[bytes, list[tuple[int, ...]]]:
-    """A program with open sizes for arguments of fixed ones, and the shapes of its results."""
+    """Specialises a dynamic program to static `arguments`. Also returns its results' shapes."""
     with mlir.make_ir_context() as context, mlir.ir.Location.unknown():
         inner, module = _parse(bytecode, context), mlir.ir.Module.create()
         signature = _main_type(inner)
@@ -101,7 +101,7 @@ def refined(bytecode: bytes, arguments: Sequence[Any]) -> tuple[bytes, list[tupl
         return from_text(str(module)), [tuple(x.shape) for x in _main_type(module).results]
 
 
-# `jax.export` would call it too, but promises to read its own files for only six months.
+# `jax.export` could make this call, but promises to read its own files for only six months.
 _call = Primitive("call_stablehlo")
 _call.multiple_results = True
 _call.def_abstract_eval(lambda *_, bytecode, results: results)
@@ -118,17 +118,17 @@ _FLOATS = {"f16": np.float16, "bf16": jax.dtypes.bfloat16, "f32": np.float32, "f
 
 
 def _rules(outer: Any) -> dict[Any, Any]:
-    """The xla device has rules for these primitives. Without it, only ours for rounding apply."""
+    """The xla device's lowering rules if it is the caller, or else those for exact rounding."""
     if given := outer.lowering_parameters.override_lowering_rules:
         return dict(given)
-    forms: dict[Any, Any] = {lax.div_p: _arithmetic.quotient}
+    exact: dict[Any, Any] = {lax.div_p: _arithmetic.quotient}
     if "cuda" in outer.platforms:
-        forms = {lax.div_p: _arithmetic.quotient_on_cuda, lax.sqrt_p: _arithmetic.root_on_cuda}
-    return {primitive: mlir.lower_fun(form, False) for primitive, form in forms.items()}
+        exact = {lax.div_p: _arithmetic.quotient_on_cuda, lax.sqrt_p: _arithmetic.root_on_cuda}
+    return {primitive: mlir.lower_fun(function, False) for primitive, function in exact.items()}
 
 
 def _guard(context: Any, operations: Sequence[Any]) -> None:
-    """Files hold the plain operations, since what makes them exact depends on the platform."""
+    """Rewrites `operations` by `_rules`. Files hold them plain, since guards vary by platform."""
     rules = _rules(context.module_context)
     for operation in operations:
         rule, kind = rules.get(_GUARDED[operation.name]), operation.result.type

@@ -33,7 +33,7 @@ def _spec_of(value: Any, where: str) -> Spec:
 
 
 class Model:
-    """Call it as the exported module was called, with arrays for tensors. `load` makes one."""
+    """A loaded program. Call it like the exported module, with NumPy or JAX arrays for tensors."""
 
     def __init__(self, program: Program, weights: list[Any], seed: int | None) -> None:
         self._program = program
@@ -41,8 +41,8 @@ class Model:
             self._weights = jax.device_put(weights)
         self._seeds = np.random.default_rng(seed)
         self._run = jax.jit(program.call, compiler_options=_OPTIONS)
-        # Calls that change a buffer take turns, so that no thread's change is lost.
-        self._turn = threading.Lock() if program.updates else nullcontext()
+        # Calls that change a buffer are serialised, so that no thread's change is lost.
+        self._lock = threading.Lock() if program.updates else nullcontext()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         program, first_input = self._program, len(self._weights)
@@ -55,10 +55,11 @@ class Model:
                 )
         seed = [self._seeds.integers(2**63, dtype=np.int64)] if program.random else []
 
-        with self._turn, jax.enable_x64(True):
-            # The run reads NumPy's memory in place, which the caller may change after the call.
+        with self._lock, jax.enable_x64(True):
+            # Wait, since the run reads the caller's NumPy memory, which may change after the call.
             results = jax.block_until_ready(self._run([*self._weights, *inputs, *seed]))
-            for check, failed in zip(program.checks, self._flags(results), strict=True):
+            flags = results[-1].tolist() if program.checks else []
+            for check, failed in zip(program.checks, flags, strict=True):
                 if failed:
                     raise ERRORS.get(check.error, RuntimeError)(check.message)
             for index, value in zip(program.updates, results[len(program.outputs) :], strict=False):
@@ -67,9 +68,6 @@ class Model:
                 else:
                     inputs[index - first_input][...] = value
         return _trees.build(program.result, list(map(np.array, results[: len(program.outputs)])))
-
-    def _flags(self, results: list[jax.Array]) -> list[bool]:
-        return results[-1].tolist() if self._program.checks else []
 
 
 def load(

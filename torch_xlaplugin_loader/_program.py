@@ -1,4 +1,4 @@
-"""An exported program, less the values of its weights."""
+"""An exported program, without the values of its weights."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from torch_xlaplugin_loader import _bytecode, _trees
 
 
 class Dimension(NamedTuple):
-    """Of an input: `times * size + plus`, where a call decides the size of this name."""
+    """A dynamic dimension of an input: `times * size + plus`. Each call decides the named size."""
 
     size: str
     times: int
@@ -27,25 +27,27 @@ class Range(NamedTuple):
     max: int | None
 
 
-Size = int | Dimension | None  # None is an open size of an output.
+Size = int | Dimension | None  # None is a dynamic size of an output.
 
 
 class Spec(NamedTuple):
-    shape: tuple[Any, ...]  # Of `Size`s.
+    shape: tuple[Any, ...]  # Each item is a `Size`.
     dtype: np.dtype
 
+    def at(self, sizes: Mapping[str, int]) -> "Spec":
+        """An input's spec with the values of `sizes` put in for its dynamic sizes."""
+        shape = (n if isinstance(n, int) else n.times * sizes[n.size] + n.plus for n in self.shape)
+        return Spec(tuple(shape), self.dtype)
+
     def check(self, found: "Spec", where: str, sizes: dict[str, int] | None = None) -> None:
-        """`sizes` has those that earlier inputs have decided, and gets those that this one does."""
+        """Raises unless `found` fits. Adds to `sizes` the dynamic sizes that `found` decides."""
         if found.dtype != self.dtype:
             raise TypeError(f"The program takes {where} in {self.dtype}, but got {found.dtype}.")
         sizes = {} if sizes is None else sizes
-        expected = list(self.shape)
-        for index, (n, given) in enumerate(zip(self.shape, found.shape, strict=False)):
+        for n, given in zip(self.shape, found.shape, strict=False):
             if isinstance(n, Dimension):
-                expected[index] = (
-                    n.times * sizes.setdefault(n.size, (given - n.plus) // n.times) + n.plus
-                )
-        if list(found.shape) != expected:
+                sizes.setdefault(n.size, (given - n.plus) // n.times)
+        if len(found.shape) != len(self.shape) or found.shape != self.at(sizes).shape:
             decided = "".join(f", where {name} is {size}" for name, size in sizes.items())
             raise ValueError(
                 f"The program takes {where} in the shape {list(self.shape)}{decided}, but got "
@@ -85,7 +87,7 @@ class Program:
     args: _trees.Tree
     kwargs: _trees.Tree
     result: _trees.Tree
-    sizes: dict[str, Range]  # Those that are open.
+    sizes: dict[str, Range]  # The dynamic sizes, by name.
 
     @property
     def arguments(self) -> list[Spec]:
@@ -98,7 +100,7 @@ class Program:
         return [*self.outputs, *(arguments[index] for index in self.updates), *flags]
 
     def at(self, shapes: Sequence[Sequence[int]]) -> "Program":
-        """With no open size, for inputs of these shapes, which `bind` has accepted."""
+        """The program specialised to inputs of these shapes, which `bind` has accepted."""
         if not self.sizes:
             return self
         inputs = [Spec(tuple(shape), x.dtype) for shape, x in zip(shapes, self.inputs, strict=True)]

@@ -40,7 +40,7 @@ def ones(*shape):
 
 
 def test_nothing_listens_by_default():
-    assert events.listeners == ()
+    assert not events.listeners
 
 
 @pytest.mark.parametrize(

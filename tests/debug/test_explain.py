@@ -174,7 +174,7 @@ def test_a_block_that_fails_is_reported(error, tmp_path):
     assert json.loads((tmp_path / "a/report.json").read_text()) == explanation.report
     assert f"cut short by {type(error).__name__}" in str(explanation)
     assert len(explanation.report["steps"]) == 1
-    assert events.listeners == ()
+    assert not events.listeners
 
 
 def test_the_command_runs_a_script_unchanged_and_reports_when_it_is_killed(tmp_path):

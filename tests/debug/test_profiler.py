@@ -216,7 +216,7 @@ def test_a_second_capture_is_refused_and_the_first_is_kept(step, server, tmp_pat
 def test_bad_input_is_a_clear_error(call, error, message, tmp_path):
     with pytest.raises(error, match=message):
         call(tmp_path)
-    assert events.listeners == ()
+    assert not events.listeners
 
 
 @pytest.mark.parametrize("loudly", [False, True])

@@ -203,5 +203,6 @@ def test_launches_are_counted_through_loops_and_not_inside_fusions():
           ROOT %g = (f32[8]{0}, s8[4]{0}) custom-call(%d), custom_call_target="__cublas$gemm"
         }
     """
-    expected = launches.Launches(2, 1, 1, {"__cublas$gemm": 1, "all-reduce": 1})
+    calls = {"__cublas$gemm": 1, "all-reduce": 1}
+    expected = {"kernels": 2, "scalar_kernels": 1, "copies": 1, "library_calls": calls}
     assert launches.count(textwrap.dedent(hlo)) == expected

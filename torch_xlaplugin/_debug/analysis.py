@@ -1,11 +1,11 @@
-"""From the events of a recording to the tables of a report. A report's times are in seconds."""
+"""Builds the tables of a report from recorded events. A report's times are in seconds."""
 
 import bisect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from torch_xlaplugin._base.events import CALLS, RUNS, Kind
+from torch_xlaplugin._base.events import RUNS, Kind
 from torch_xlaplugin._debug import costs
 from torch_xlaplugin._debug.timeline import Spans, steps_of
 from torch_xlaplugin._executor.compile.programs import Event
@@ -13,11 +13,12 @@ from torch_xlaplugin._executor.compile.programs import Event
 Row = dict[str, Any]
 _Key = TypeVar("_Key", bound=Hashable)
 
-# Each costs a second lowering.
+# Counting a program's FLOPs means lowering it again, so only the costliest programs are counted.
 _MAX_ANALYSED_PROGRAMS = 10
 
 
 def grouped(events: Iterable[Event], key: Callable[[Event], _Key]) -> dict[_Key, list[Event]]:
+    """The events by their `key`. A missing key gives an empty list."""
     groups = defaultdict(list)
     for event in events:
         groups[key(event)].append(event)
@@ -39,7 +40,7 @@ def operators_in(run: Event) -> int:
     return run.values["operators"] if run.values else len(run.program.graph.nodes)
 
 
-def way_of(run: Event) -> Row:
+def _mode(run: Event) -> Row:
     if run.values:
         return {"way": "interpreted", "why": run.values["why"]}
     return {"way": "compiled", "why": None}
@@ -50,26 +51,28 @@ class Recording:
         self.start, self.end = start, end
         self.steps = steps_of(events, start)
         self._ends = [step.end for step in self.steps]
-        self.events = defaultdict(list, grouped(events, lambda event: event.kind))
+        self.events = grouped(events, lambda event: event.kind)
         self.busy = Spans(self.events[Kind.RUN])
-        # A compile in the background is part of no call, and holds nobody up.
+        # A background compile belongs to no call and blocks no thread, so it is left out.
         self.compiling = Spans(event for event in self.events[Kind.COMPILE] if event.call)
         self.waiting = Spans(self.events[Kind.WAIT])
         self.runs = sorted((e for e in events if e.kind in RUNS), key=lambda event: event.end)
         self.dispatches = grouped(self.runs, lambda event: event.call)
-        self.calls = sorted((e for e in events if e.kind in CALLS), key=lambda event: event.end)
         self.reads = [call for call in self.events[Kind.READ] if not call.name]
+        self.fallbacks = grouped(self.events[Kind.FALLBACK], lambda event: (event.name, event.line))
+        self.runs_by_step = grouped(self.runs, lambda event: self.step_at(event.end))
+        self.loop_threads = {step.ended_by.thread for step in self.steps}
 
     def step_at(self, time: int) -> int:
-        """Past the last step, this is the number of steps."""
+        """The index of the step that contains `time`. After the last step, the number of steps."""
         return bisect.bisect_left(self._ends, time)
 
     def _own_seconds(self, calls: Sequence[Event]) -> float:
-        """Without compiling, which some other call would have had to do."""
+        """The time of `calls`, less compiling, which a later call would otherwise have done."""
         return seconds(calls) - sum(self.compiling.within(c.start, c.end) for c in calls) / 1e9
 
     def step_rows(self) -> list[Row]:
-        # Each moment of the host goes to the first of these that covers it.
+        # These overlap, so each moment of host time counts only for the first that covers it.
         parts = {
             "compiling": (Kind.COMPILE,),
             "transfers": (Kind.UPLOAD, Kind.DOWNLOAD),
@@ -78,11 +81,9 @@ class Recording:
         }
         covered: list[Event] = []
         layers = {}
-        looping = {step.ended_by.thread for step in self.steps}
         for name, kinds in parts.items():
-            covered += (e for kind in kinds for e in self.events[kind] if e.thread in looping)
+            covered += (e for k in kinds for e in self.events[k] if e.thread in self.loop_threads)
             layers[name] = Spans(covered)
-        runs = grouped(self.runs, lambda event: self.step_at(event.end))
 
         rows = []
         for index, (start, end, _) in enumerate(self.steps):
@@ -91,20 +92,21 @@ class Recording:
             for name, spans in layers.items():
                 total = spans.within(start, end)
                 row[name], counted = (total - counted) / 1e9, total
-            own = sum(run.duration for run in runs[index] if run.kind is Kind.INTERPRET)
+            runs = self.runs_by_step[index]
+            own = sum(run.duration for run in runs if run.kind is Kind.INTERPRET)
             own = min(own, end - start - counted)
             busy = min(self.busy.within(start, end) + own, end - start)
             row["interpreting"], row["python"] = own / 1e9, (end - start - counted - own) / 1e9
             row["device_busy"], row["device_idle"] = busy / 1e9, (end - start - busy) / 1e9
             row["runs"] = [
-                cause_of(run.call) | way_of(run) | {"graph": run.program and run.program.graph.hash}
-                for run in runs[index]
+                cause_of(run.call) | _mode(run) | {"graph": run.program and run.program.graph.hash}
+                for run in runs
             ]
             rows.append(row)
         return rows
 
     def run_rows(self) -> list[Row]:
-        counts = Counter(tuple((cause_of(run.call) | way_of(run)).items()) for run in self.runs)
+        counts = Counter(tuple((cause_of(run.call) | _mode(run)).items()) for run in self.runs)
         return [
             dict(kind) | {"runs": count, "per_step": count / len(self.steps or [0])}
             for kind, count in counts.most_common()
@@ -123,7 +125,6 @@ class Recording:
         return sorted(rows, key=lambda row: -row["time"])
 
     def fallback_rows(self) -> list[Row]:
-        groups = grouped(self.events[Kind.FALLBACK], lambda event: (event.name, event.line))
         rows: list[Row] = [
             {
                 "operator": name,
@@ -131,7 +132,7 @@ class Recording:
                 "calls": len(calls),
                 "time": self._own_seconds(calls),
             }
-            for (name, line), calls in groups.items()
+            for (name, line), calls in self.fallbacks.items()
         ]
         return sorted(rows, key=lambda row: -row["time"])
 

@@ -1,7 +1,7 @@
-"""Gives the device operations of a trace their ATen operator, scopes and line.
+"""Labels the device operations of a profile with their ATen operator, scopes and source line.
 
-A program's operations are named after their nodes. What a node stands for is known from the runs
-that the capture saw, so it is right however long ago, and wherever, the program was compiled.
+A compiled program names its operations only by node number. The rest is taken from the runs seen
+while profiling, so it is right even for a program that was compiled earlier or by another process.
 """
 
 import bisect
@@ -36,11 +36,11 @@ class _Runs:
         self._sites = functools.cache(lambda index: decode(tuple(runs[index].sites or ())))
 
     def sites(self, time: float = float("inf")) -> list[call_sites.Site]:
-        """Of the first run that was seen to end after `time`, or else the last."""
+        """Each node's call site in the first run that ended after `time`, or in the last run."""
         return self._sites(min(bisect.bisect_left(self._ends, time), len(self._runs) - 1))
 
     def principal(self, nodes: Sequence[int]) -> int:
-        """A fusion is better known by an operator than by a view that it ends in."""
+        """The node to name a fusion after. An ATen operator is preferred to a view."""
         return next((n for n in nodes if not self.name(n).startswith("xla::")), nodes[0])
 
     def name(self, node: int) -> str:
@@ -48,10 +48,10 @@ class _Runs:
 
 
 def _nodes_by_instruction(module: Any) -> dict[str, list[int]]:
-    """An instruction's own node, then those fused into it. A copy gets its operand's."""
+    """Each instruction's node, then those fused into it. One with none takes an operand's node."""
     by_name: dict[str, list[int]] = {}
     by_computation: dict[int, list[int]] = {}
-    for computation in module.computations:  # Callees come first, as operands do.
+    for computation in module.computations:  # HLO lists callees and operands before their users.
         by_id: dict[int, list[int]] = {}
         for instruction in computation.instructions:
             own = _NODE.search(instruction.metadata.op_name)
@@ -66,7 +66,7 @@ def _nodes_by_instruction(module: Any) -> dict[str, list[int]]:
 
 
 def _relabel(module: Any, nodes: dict[str, list[int]], runs: _Runs) -> None:
-    """XProf's tables and its graph viewer read names and lines from the program."""
+    """Writes names and lines into the HLO, where XProf's tables and graph viewer read them."""
     index, sites = module.frames, runs.sites()
 
     @functools.cache
@@ -90,13 +90,13 @@ def _relabel(module: Any, nodes: dict[str, list[int]], runs: _Runs) -> None:
 
 class _Program(NamedTuple):
     name: str
-    number: int  # XLA's.
+    number: int  # XLA's `program_id`.
     runs: _Runs
     nodes: dict[str, list[int]]
 
 
 def _programs(space: Any, runs: dict[str, _Runs]) -> list[_Program]:
-    """Relabels the programs whose graphs ran."""
+    """Relabels and returns those of the profile's programs whose graphs are in `runs`."""
     found = []
     for plane in space.planes:
         for metadata in (entry.value for entry in plane.event_metadata if not plane.lines):
@@ -113,13 +113,11 @@ def _programs(space: Any, runs: dict[str, _Runs]) -> list[_Program]:
 
 
 def _operations(plane: Plane) -> Iterator[tuple[Any, int, dict[str, Any]]]:
-    """Each with its end in picoseconds, and its stats."""
+    """Each device operation, with its end time in picoseconds and its stats."""
     for line in plane.message.lines:
         for event in line.events:
-            metadata = plane.metadata[event.metadata_id]
-            stats = plane.stats(metadata) | plane.stats(event)
-            if "program_id" in stats:
-                stats.setdefault("hlo_op", metadata.display_name)
+            if "program_id" in (stats := plane.stats(event)):
+                stats.setdefault("hlo_op", plane.metadata[event.metadata_id].display_name)
                 yield event, start_ps(line, event) + event.duration_ps, stats
 
 
@@ -152,7 +150,7 @@ def _label(plane: Plane, event: Any, runs: _Runs, nodes: Sequence[int], end_ns: 
 
 
 def attribute(space: Any, planes: Sequence[Plane], seen: Sequence[Event], offset_ns: int) -> int:
-    """Counts the device operations. `offset_ns` takes the clock of `seen` to that of the trace."""
+    """Labels and counts the device operations. A time in `seen` plus `offset_ns` is a profile's."""
     groups = grouped(seen, lambda run: compiler.name_of(run.program.graph))
     programs = _programs(space, {name: _Runs(group) for name, group in groups.items()})
     count = 0
@@ -171,7 +169,8 @@ def attribute(space: Any, planes: Sequence[Plane], seen: Sequence[Event], offset
             for event, end, stats in operations:
                 if program.number != number:
                     plane.replace_stat(event, "program_id", program.number)
-                # A run's end is noticed late, by when the next may have begun but hardly ended.
+                # Match by the end of the whole run: the host sees a run end late, when the next
+                # one may have begun, but has hardly ever ended.
                 end = ends[stats["run_id"]] if "run_id" in stats else end
                 if nodes := program.nodes.get(stats["hlo_op"]):
                     _label(plane, event, program.runs, nodes, end // 1000 - offset_ns)

@@ -1,4 +1,4 @@
-"""What XLA's analyses say of a program, and how fast the device can multiply."""
+"""A program's FLOPs by XLA's cost analysis, and the device's peak FLOP/s."""
 
 import functools
 import time
@@ -20,9 +20,9 @@ def _is_on_host() -> bool:
 
 
 def flops(program: Program) -> float | None:
-    """Counted before optimisation, since XLA sees no arithmetic in a call to a library.
+    """The FLOPs of one run, counted before optimisation, since XLA counts none in a library call.
 
-    The guards between operators are no arithmetic of the user's.
+    Rounding guards are left out, because they are not the model's arithmetic.
     """
     with portable():
         analysis = program.lower(guarded=False).cost_analysis()
@@ -31,12 +31,12 @@ def flops(program: Program) -> float | None:
 
 
 def devices(program: Program) -> int:
-    """How many share its arithmetic. Those that are made of one CPU have one peak between them."""
+    """How many devices share the program's FLOPs. CPU devices share one CPU, and count as one."""
     is_spread = isinstance(program.target, Sharded) and not _is_on_host()
     return len(program.target.devices) if is_spread else 1
 
 
-def product_dtype(programs: Iterable[Program]) -> str:
+def matmul_dtype(programs: Iterable[Program]) -> str:
     """The narrowest float that the programs compute with, which has the highest peak."""
     used = {spec.dtype.name for program in programs for spec in program.graph.values}
     return next((d for d in ("bfloat16", "float16") if d in used and not _is_on_host()), "float32")
@@ -44,14 +44,14 @@ def product_dtype(programs: Iterable[Program]) -> str:
 
 @functools.cache
 def measured_peak(dtype: str) -> float:
-    """FLOP/s in the fastest of some large matrix products."""
+    """FLOP/s in the fastest of several large matmuls."""
     size = 1024 if _is_on_host() else 8192
     matrix = jnp.ones((size, size), dtype, device=client.device())
-    product = jax.jit(jnp.matmul)
-    product(matrix, matrix).block_until_ready()
+    matmul = jax.jit(jnp.matmul)
+    matmul(matrix, matrix).block_until_ready()
     times: list[float] = []
     while sum(times) < _MEASURING_SECONDS:
         start = time.perf_counter()
-        product(matrix, matrix).block_until_ready()
+        matmul(matrix, matrix).block_until_ready()
         times.append(time.perf_counter() - start)
     return 2 * size**3 / min(times)

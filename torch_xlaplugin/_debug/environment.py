@@ -36,7 +36,7 @@ def _cuda_mismatches(major: int, versions: Mapping[str, str], driver: str | None
                 f"{versions['jaxlib']}. Run `pip install 'jax[cuda{major}]=={versions['jax']}'`."
             )
     if driver is None:
-        # With no cuDNN beside it, the plugin is there for dry runs.
+        # A plugin without cuDNN was installed for dry runs, which need no driver.
         if f"nvidia-cudnn-cu{major}" in versions:
             yield f"driver: the CUDA {major} plugin is installed, but no NVIDIA driver is loaded."
     elif int(driver.partition(".")[0]) < _OLDEST_DRIVER.get(major, 0):
@@ -79,7 +79,7 @@ def _unmet_requirements(versions: Mapping[str, str]) -> Iterator[str]:
 
 
 def describe(version: str) -> tuple[list[str], list[str]]:
-    """Lines of facts, and the problems among them."""
+    """The lines that `python -m torch_xlaplugin info` prints, and the mismatches found."""
     installed = reversed(list(importlib.metadata.distributions()))
     versions: dict[str, str] = {canonicalize_name(d.name): d.version for d in installed if d.name}
     driver = _driver()

@@ -1,4 +1,4 @@
-"""Records a block of a program, and reports where its time went."""
+"""Records a block of a script, and reports where its time went."""
 
 import contextlib
 import json as json_module
@@ -21,10 +21,11 @@ from torch_xlaplugin._runtime import client
 
 
 class explain:  # noqa: N801 (used like a function)
-    """Prints a report of the block to `file`, or standard error, even if the block raises.
+    """Context manager that reports where the time of its block went, and what made steps slow.
 
-    `json` is a path to write the report to as well. `peak_flops` is the device's peak in FLOP/s,
-    and is measured if not given. Afterwards `report` holds the data, and `str()` gives the tables.
+    The report is printed to `file`, or standard error, even if the block raises. `json` is a path
+    to write it to as well. `peak_flops` is the device's peak in FLOP/s, and is measured if not
+    given. Afterwards `report` holds the data, and `str()` gives the tables.
     """
 
     def __init__(
@@ -73,7 +74,8 @@ class explain:  # noqa: N801 (used like a function)
 
     def _listen(self, event: Event) -> None:
         if event.kind is not Kind.SCOPE and os.getpid() == self._process:
-            # A long run keeps many events, so they share what they can.
+            # A long script produces many events. To save memory, equal stacks are shared, and a
+            # run keeps only its program.
             event.stack = self._stacks.setdefault(event.stack, event.stack)
             start = max(event.start, self._start)
             is_run = event.kind is Kind.RUN
@@ -86,13 +88,13 @@ class explain:  # noqa: N801 (used like a function)
             return {"flops_per_second": self._peak, "source": "as stated"}
         if not (programs := {run.program for run in recording.events[Kind.RUN]}):
             return None
-        dtype = costs.product_dtype(programs)
+        dtype = costs.matmul_dtype(programs)
         try:
             rate = costs.measured_peak(dtype)
         except RuntimeError as failure:  # The script may have ended by filling the device.
             complain(f"The device's peak could not be measured: {failure}")
             return None
-        return {"flops_per_second": rate, "source": f"measured with a {dtype} matrix product"}
+        return {"flops_per_second": rate, "source": f"measured with a {dtype} matmul"}
 
     def _analyse(self, stalls: list[Stall], error: BaseException | None) -> Row:
         recording = Recording(self._events, self._start, events.now())
@@ -101,7 +103,7 @@ class explain:  # noqa: N801 (used like a function)
         if isinstance(error, SystemExit) and not error.code:
             error = None
         shares_cores = platform is not None and platform.hardware.is_host
-        found = findings.find(recording, stalls, shares_cores=shares_cores)
+        found = findings.find(recording, stalls, shares_cores)
         return {
             "platform": platform and platform.name,
             "emulated": platform is not None and platform.is_emulated,

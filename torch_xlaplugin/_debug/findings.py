@@ -1,4 +1,4 @@
-"""What makes a recording slow, how much time each fault loses, and its fix."""
+"""The findings of `explain`: what makes the steps slow, how much time it loses, and the fix."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,11 +12,11 @@ from torch_xlaplugin._executor.compile.programs import Event
 
 # The first steps build the model, make the optimizer's state and learn which numbers change.
 _WARM_UP_STEPS = 3
-# Fewer than this is a last short batch or an evaluation, not a habit of the loop.
+# What happens fewer times than this is a one-off, such as a short last batch or an evaluation.
 _RECURRING = 3
-# Of the time of the steps. Below it, a cost that cuts no step apart is not worth a finding.
+# A cost that cuts no step is reported only if it exceeds this fraction of the steps' time.
 _NOTABLE = 0.15
-# A step with fewer operators spends its time on other things than recording them.
+# In a step with fewer operators than this, recording them is not what takes the time.
 _MANY_OPERATORS = 100
 
 _FIXES = {
@@ -71,7 +71,7 @@ def _steps_with(recording: Recording, events: Sequence[Event]) -> int:
 
 
 def _blocking_cost(recording: Recording, events: Sequence[Event]) -> float:
-    """The host's own time in the calls, and the overlap with the device that they prevent."""
+    """Seconds lost: the host's time in the calls, plus the device idle time that they cause."""
     lost = 0
     for event in events:
         busy = recording.busy.within(event.start, event.end)
@@ -81,7 +81,7 @@ def _blocking_cost(recording: Recording, events: Sequence[Event]) -> float:
 
 
 def _splitting(recording: Recording) -> set[Event]:
-    """The calls that ran one part of a step, and left more than a trifle for the other parts."""
+    """The calls that cut a step with over 5% of its operators on each side, and mid-step marks."""
     sizes = {
         call: sum(map(operators_in, runs)) for call, runs in recording.dispatches.items() if call
     }
@@ -98,34 +98,32 @@ def _splitting(recording: Recording) -> set[Event]:
 def _cuts(recording: Recording, shares_cores: bool) -> Iterator[Finding]:
     steps, splitting = len(recording.steps), _splitting(recording)
     notable = _NOTABLE * _steady_seconds(recording)
-    habitual = max(steps // 4, min(steps, _RECURRING), 2)
+    min_steps = max(steps // 4, min(steps, _RECURRING), 2)
 
     # A read on another thread, as in an asynchronous closure, does not hold the loop up.
-    looping = {step.ended_by.thread for step in recording.steps}
-    blocking = [read for read in recording.reads if read.thread in looping or read in splitting]
+    blocking = [r for r in recording.reads if r.thread in recording.loop_threads or r in splitting]
     for line, reads in grouped(blocking, lambda read: read.line).items():
         cutting = _steps_with(recording, [read for read in reads if read in splitting])
         lost = _blocking_cost(recording, reads)
-        if cutting >= habitual:
+        if cutting >= min_steps:
             text = f"A value is read in the middle of {cutting} of {steps} steps. That cuts the "
             yield _finding("host_read", line, lost, text + "step, and makes Python wait.")
-        elif not shares_cores and _steps_with(recording, reads) >= habitual and lost > notable:
+        elif not shares_cores and _steps_with(recording, reads) >= min_steps and lost > notable:
             # On the CPU, Python and the device take turns on the same cores in any case.
             text = f"{len(reads)} reads make Python wait for the device, which then waits in turn."
             yield _finding("host_read", line, lost, text)
 
     strays = [mark for mark in recording.events[Kind.MARK] if mark in splitting]
     for line, marks in grouped(strays, lambda mark: mark.line).items():
-        if (cutting := _steps_with(recording, marks)) >= habitual:
+        if (cutting := _steps_with(recording, marks)) >= min_steps:
             others = recording.compiling, recording.waiting
             spared = sum(spans.within(m.start, m.end) for m in marks for spans in others)
             text = f"A mark_step in the middle of {cutting} of {steps} steps cuts them apart."
             yield _finding("stray_mark_step", line, seconds(marks) - spared / 1e9, text)
 
-    fallbacks = grouped(recording.events[Kind.FALLBACK], lambda event: (event.name, event.line))
-    for (name, line), calls in fallbacks.items():
+    for (name, line), calls in recording.fallbacks.items():
         lost, count = _blocking_cost(recording, calls), _steps_with(recording, calls)
-        if count >= habitual or (count >= _RECURRING and lost > notable):
+        if count >= min_steps or (count >= _RECURRING and lost > notable):
             text = f"{name} has no lowering and ran on the CPU {len(calls)} times. Each call cuts "
             yield _finding("fallback", line, lost, text + "the step and copies its tensors.")
 
@@ -156,13 +154,13 @@ def _never_compiled(recording: Recording) -> Iterator[Finding]:
                 f"In {count} of {len(recording.steps)} steps this line makes a call that is new, "
                 f"such as {(runs[-1].values or {})['new']}. Only what repeats gets compiled."
             )
-            # Fused, such a step usually takes from a half to nine tenths of the time.
+            # An estimate: compiling such a step usually saves 10% to 50% of its time.
             yield _finding("interpreted", line, seconds(runs) / 4, text)
 
 
 def _stalls(recording: Recording, stalls: Sequence[Stall]) -> Iterator[Finding]:
     first, last = recording.steps[0].end, recording.steps[-1].end
-    fallback_lines = {event.line for event in recording.events[Kind.FALLBACK]}
+    fallback_lines = {line for _, line in recording.fallbacks}
     idle: defaultdict[tuple[Line, bool], Counter[Line]] = defaultdict(Counter)
     steps = defaultdict(set)
     for start, end, line, loop in stalls:
@@ -186,11 +184,10 @@ def _stalls(recording: Recording, stalls: Sequence[Stall]) -> Iterator[Finding]:
 
 
 def _host_bound(recording: Recording) -> Iterator[Finding]:
-    """Of the latest steps that each ran one and the same large program."""
-    runs = grouped(recording.runs, lambda run: recording.step_at(run.end))
+    """Looks at the final steps, for as far back as each ran only the same large program."""
     steady: list[Event] = []
     for index in reversed(range(_WARM_UP_STEPS, len(recording.steps))):
-        own = runs.get(index, [])
+        own = recording.runs_by_step[index]
         if len(own) != 1 or not own[0].program or own[0].program is not (steady or own)[0].program:
             break
         steady += own
@@ -207,7 +204,7 @@ def _host_bound(recording: Recording) -> Iterator[Finding]:
 
 
 def find(recording: Recording, stalls: Sequence[Stall], shares_cores: bool) -> list[Finding]:
-    """The costliest first."""
+    """All findings, the costliest first. `shares_cores` says that the device is the CPU."""
     if not recording.steps:
         return []
     found = [*_cuts(recording, shares_cores), *_recompiles(recording), *_stalls(recording, stalls)]

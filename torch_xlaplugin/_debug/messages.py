@@ -1,7 +1,7 @@
-"""The fields that we use of XLA's protocol buffers. Parsing keeps all the others as they are.
+"""The fields of XLA's protocol buffers that we use. Parsing preserves the other fields.
 
-jaxlib ships no Python classes for them. A map is declared as the list of entries that it is on
-the wire, and `*` marks a repeated field.
+jaxlib ships no Python classes for these messages. Each field is written as "number name type", and
+`*` marks a repeated one. A map is declared as a list of entries, which is its wire format.
 """
 
 from typing import Any

@@ -6,18 +6,14 @@ from torch_xlaplugin._base import statistics
 from torch_xlaplugin._runtime import client
 
 _PERCENTILES = (1, 5, 10, 20, 50, 80, 90, 95, 99)
+_MICROSECONDS_IN = {"d": 864e8, "h": 36e8, "m": 6e7, "s": 1e6, "ms": 1e3}
 
 
 def _duration(nanoseconds: float) -> str:
     rest, text = nanoseconds / 1e3, ""
-    for unit, size, width in (
-        ("d", 864e8, 2),
-        ("h", 36e8, 2),
-        ("m", 6e7, 2),
-        ("s", 1e6, 2),
-        ("ms", 1e3, 3),
-    ):
+    for unit, size in _MICROSECONDS_IN.items():
         count, rest = divmod(rest, size)
+        width = 3 if unit == "ms" else 2
         text += f"{int(count):0{width}d}{unit}" if count else ""
     return f"{text}{rest:07.3f}us"
 
@@ -48,7 +44,7 @@ def _metric_lines(name: str, metric: statistics.Metric) -> Iterable[str]:
 
 
 def report(metrics: Iterable[str] = (), counters: Iterable[str] = ()) -> str:
-    """Of those that are named, or else of all."""
+    """The named metrics and counters as text. An empty list stands for all of its kind."""
     known, values = statistics.metrics(), statistics.counters()
     shown = (name for name in metrics or known if name in known)
     lines = [line for name in shown for line in _metric_lines(name, known[name])]

@@ -1,6 +1,6 @@
-"""What `PT_XLA_DEBUG`, `XLA_SAVE_TENSORS_FILE` and `XLA_METRICS_FILE` ask for.
+"""The debug output of `PT_XLA_DEBUG`, `XLA_SAVE_TENSORS_FILE` and `XLA_METRICS_FILE`.
 
-A setting that cannot be followed is reported once and never stops the program.
+A bad value or an unwritable file is reported once, and never stops the script.
 """
 
 import itertools
@@ -39,7 +39,7 @@ _FORMATS: dict[str, Callable[[Program], str]] = {
 
 
 class _File:
-    """The file that a variable names, or standard error."""
+    """The file that an environment variable names, or standard error."""
 
     def __init__(self, variable: str) -> None:
         self._variable, self._given = variable, settings.text(variable) or "STDERR"
@@ -79,13 +79,13 @@ def _block(title: str, lines: Iterable[str]) -> str:
 def _graph_info(event: Event) -> Iterator[str]:
     graph, change = event.program.graph, event.program.change
     if event.kind is Kind.GRAPH and change:
-        yield "Difference From Nearest Earlier RecordedGraph"
+        yield "Difference From Nearest Earlier Graph"
         yield f"  {escaped(change.text)}"
     yield "Graph Info:"
-    yield f"  RecordedGraph Hash: {graph.hash}"
-    yield f"  Number of RecordedGraph Inputs: {len(graph.inputs)}"
-    yield f"  Number of RecordedGraph Outputs: {len(graph.outputs)}"
-    yield f"  Number of RecordedGraph Nodes: {len(graph.nodes)}"
+    yield f"  Graph Hash: {graph.hash}"
+    yield f"  Number of Graph Inputs: {len(graph.inputs)}"
+    yield f"  Number of Graph Outputs: {len(graph.outputs)}"
+    yield f"  Number of Graph Nodes: {len(graph.nodes)}"
 
 
 def _analysis(title: str, event: Event, max_frames: int) -> Iterator[str]:
@@ -164,7 +164,7 @@ def _metrics() -> events.Listener | None:
 
 
 def install() -> list[events.Listener]:
-    """Follows the environment as it is now."""
+    """Subscribes and returns a listener for each output that the environment turns on."""
     installed = []
     for make in (_analyses, _dumps, _metrics):
         try:

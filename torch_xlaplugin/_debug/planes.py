@@ -1,4 +1,4 @@
-"""Reads and edits the planes of a trace, and writes them in the JSON format that Perfetto opens."""
+"""Reads and edits the XPlanes of a profile, and writes them for XProf and Perfetto."""
 
 import gzip
 import json
@@ -9,7 +9,7 @@ from typing import Any
 HOST = "/host:CPU"
 NAMES = ("xplane.pb", "trace.json.gz")
 
-# Instants by which XProf links threads. They would bury the operations.
+# Instant events that XProf uses to link threads. In Perfetto they would bury the operations.
 _BOOKKEEPING = ("ThreadpoolListener::", "end: ")
 
 
@@ -30,15 +30,13 @@ class Plane:
         self._added: dict[tuple[str, str], int] = {}
         self._last_id = max([0, *self.metadata, *self._stat_names])
 
-    def stats(self, owner: Any) -> dict[str, Any]:
-        """Of an event, or of an event's metadata."""
-        found = {}
-        for stat in owner.stats:
+    def stats(self, event: Any) -> dict[str, Any]:
+        """The event's stats by name, with those that it inherits from its metadata."""
+        found, names = {}, self._stat_names
+        for stat in *self.metadata[event.metadata_id].stats, *event.stats:
             field, value = stat.ListFields()[-1]
             is_name = field.name == "ref_value"
-            found[self._stat_names.get(stat.metadata_id, "")] = (
-                self._stat_names.get(value) if is_name else value
-            )
+            found[names.get(stat.metadata_id, "")] = names.get(value) if is_name else value
         return found
 
     def _add_entry(self, entries: Any, name: str) -> Any:
@@ -97,18 +95,17 @@ def _trace_events(plane: Plane, process: int) -> Iterator[dict[str, Any]]:
         for event in line.events:
             metadata = plane.metadata[event.metadata_id]
             if not metadata.name.startswith(_BOOKKEEPING):
-                stats = plane.stats(metadata) | plane.stats(event)
                 yield track | {
                     "ph": "X",
                     "name": metadata.display_name or metadata.name,
                     "ts": start_ps(line, event) / 1e6,
                     "dur": event.duration_ps / 1e6,
-                    "args": {k: v for k, v in stats.items() if _is_shown(k, v)},
+                    "args": {k: v for k, v in plane.stats(event).items() if _is_shown(k, v)},
                 }
 
 
 def files(space: Any) -> dict[str, bytes]:
-    """By the end of each one's name."""
+    """The contents of the profile's files, by the suffixes in `NAMES`."""
     planes = [Plane(plane) for plane in space.planes if plane.lines]
     found = [event for pid, plane in enumerate(planes, 1) for event in _trace_events(plane, pid)]
     trace = json.dumps({"displayTimeUnit": "ns", "traceEvents": found})

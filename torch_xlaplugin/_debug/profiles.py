@@ -1,5 +1,6 @@
-"""One capture: jaxlib's trace, with the runtime's steps, scopes and calls added to it."""
+"""Takes a profile: jaxlib's trace, with the runtime's steps, scopes and calls added to it."""
 
+import atexit
 import functools
 import os
 import socket
@@ -23,14 +24,14 @@ from torch_xlaplugin._executor.compile.programs import Event
 from torch_xlaplugin._executor.executor import executor
 from torch_xlaplugin._runtime import client
 
-# An instant in jaxlib's trace that ties one of its lines to a thread, and its clock to ours.
+# An event that we put in jaxlib's trace, to match its lines to threads and its clock to ours.
 _ANCHOR = "torch_xlaplugin"
 
 _running = threading.Lock()
 
 
 def writable_folder(logdir: str | os.PathLike[str]) -> Path:
-    """Checked before a capture, so that none is lost for want of a place."""
+    """The folder for profiles under `logdir`. It is checked first, so that no profile is lost."""
     if "://" in os.fspath(logdir):
         raise ValueError(f"Traces go to a local folder, not to {logdir}. Copy them afterwards.")
     folder = Path(logdir).expanduser().absolute() / "plugins" / "profile"
@@ -43,7 +44,7 @@ def writable_folder(logdir: str | os.PathLike[str]) -> Path:
 
 
 def save(folder: Path, files: Mapping[str, bytes]) -> Path:
-    """Writes a new run, as XProf calls the folder of one capture."""
+    """Writes one profile into a new subfolder, which XProf calls a "run"."""
     run = Path(tempfile.mkdtemp(prefix=time.strftime("%Y_%m_%d_%H_%M_%S_"), dir=folder))
     run.chmod(folder.stat().st_mode)
     for name, data in files.items():
@@ -64,15 +65,15 @@ def _stats(event: Event) -> dict[str, Any]:
     return stats
 
 
-class Capture:
-    """Starts when it is made. One that `begins_mid_step` leaves its first step unmarked."""
+class Profile:
+    """Runs from construction until `stop`. With `begins_mid_step`, the first step is unmarked."""
 
     def __init__(
         self, host_level: int = 2, device_level: int = 1, begins_mid_step: bool = False
     ) -> None:
         client.device()
         if not _running.acquire(blocking=False):
-            raise RuntimeError("A capture is already running in this process. Wait for it to end.")
+            raise RuntimeError("A profile is already running in this process. Wait for it to end.")
         self._with_device, self._begins_mid_step = device_level > 0, begins_mid_step
         self._events: list[Event] = []
         self._anchored: set[int] = set()
@@ -80,7 +81,7 @@ class Capture:
             self._scratch = tempfile.TemporaryDirectory()
             options = jax.profiler.ProfileOptions()
             options.host_tracer_level = max(host_level, 1)
-            options.python_tracer_level = 0  # It slows recording tenfold, and lines are known.
+            options.python_tracer_level = 0  # It slows recording tenfold, and nodes have lines.
             jax.profiler.start_trace(self._scratch.name, profiler_options=options)
         except BaseException:
             _running.release()
@@ -101,7 +102,7 @@ class Capture:
         self._events.append(event)
 
     def stop(self) -> dict[str, bytes]:
-        """The files of the trace, by the ends of their names."""
+        """Waits for the runs in flight, and returns the profile's files by suffix."""
         try:
             executor.settle()
         finally:
@@ -144,7 +145,7 @@ class Capture:
             _running.release()
 
     def _take_anchors(self, host: Plane) -> tuple[dict[int, Any], int]:
-        """The line of each thread, and what takes our clock to the trace's."""
+        """Removes the anchors. Returns each thread's line, and jaxlib's clock minus ours."""
         lines, offsets = {}, []
         anchors = {key for key, metadata in host.metadata.items() if metadata.name == _ANCHOR}
         for line in host.message.lines:
@@ -157,7 +158,7 @@ class Capture:
         return lines, min(offsets, default=-self._start)
 
     def _add_events(self, host: Plane, lines: dict[int, Any], offset: int) -> None:
-        # A scope may hold the end of a step, and so cannot nest with steps on one line.
+        # A scope may span the end of a step, so it cannot nest with the steps on the thread's line.
         @functools.cache
         def own_line(name: str, thread: int) -> Any:
             return host.add_line(name)
@@ -172,7 +173,7 @@ class Capture:
             is_scope = last.kind is Kind.STEP_SCOPE
             start = last.start if is_scope else start
             if not (self._begins_mid_step and start <= self._start):
-                # XProf takes `_r` for the root of a step.
+                # `_r` tells XProf that this event is the root of a step.
                 stats = {"step_num": number, **(last.values or {}), "_r": 1}
                 add(thread_line(last), last.name if is_scope else "step", start, end, stats)
 
@@ -190,6 +191,30 @@ class Capture:
                 line, name = thread_line(event), f"{event.kind} of {event.name}"
                 name = name if named else event.kind.value
             add(line, name, event.start, event.end, _stats(event))
-        # XProf finds what is inside what by the order.
+        # XProf infers the nesting of events from their order.
         for line in host.message.lines:
             line.events.sort(key=lambda event: (event.offset_ps, -event.duration_ps))
+
+
+# The profile that `start_trace` began, with its folder and the id of its process.
+_started: list[tuple[Profile, Path, int]] = []
+
+
+def start(logdir: str | os.PathLike[str]) -> None:
+    folder = writable_folder(logdir)
+    _started.append((Profile(), folder, os.getpid()))
+
+
+def stop() -> Path:
+    if not _started:
+        raise RuntimeError("There is no trace to stop: call start_trace first.")
+    running, folder, _ = _started.pop()
+    files = {f"{socket.gethostname()}.{name}": data for name, data in running.stop().items()}
+    folder.mkdir(parents=True, exist_ok=True)
+    return save(folder, files)
+
+
+@atexit.register
+def _stop_forgotten_trace() -> None:
+    if _started and _started[-1][2] == os.getpid():
+        stop()

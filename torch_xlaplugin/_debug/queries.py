@@ -1,4 +1,4 @@
-"""Questions about pending work and memory that change nothing."""
+"""Read-only queries about pending work and device memory."""
 
 import os
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from torch_xlaplugin._runtime import client
 
 
 def get_stablehlo(tensors: Sequence[torch.Tensor] | torch.Tensor | None = None) -> str:
-    """The StableHLO that computes `tensors`, or all that is pending. Nothing is run.
+    """The StableHLO that computes `tensors`, or all that the step has made so far. Nothing runs.
 
     Values that are already on the device are the program's arguments.
     """

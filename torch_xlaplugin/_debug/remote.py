@@ -1,4 +1,4 @@
-"""Captures from another process, in the protocol of XLA's profiler service.
+"""Profiling from another process: a server and a client for XLA's profiler service.
 
 jaxlib's own server listens on every interface, shares a busy port silently, and writes wherever a
 client tells it to. This one listens where it is asked to, and only ever answers with the trace.
@@ -25,7 +25,7 @@ _ADDRESS = re.compile(r"(?:\w+://)?(?:(\[[\w:.%]+\]|[\w.-]*):)?(\d+)/?")
 
 
 class _ThreadPerCall(Executor):
-    """Python waits for a pool's threads before it lets them see that the program has ended."""
+    """At exit, Python would join a pool's threads before `_sleep` can see the main thread end."""
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future: Future[Any] = Future()
@@ -41,7 +41,7 @@ class _ThreadPerCall(Executor):
 
 
 def _sleep(seconds: float, context: Any) -> None:
-    """Ends early if the client leaves, or if the program ends and the trace is all there is."""
+    """Ends early if the client disconnects or the script ends."""
     end = time.monotonic() + seconds
     while (left := end - time.monotonic()) > 0:
         if not (context.is_active() and threading.main_thread().is_alive()):
@@ -53,7 +53,7 @@ def _profile(request: Any, context: Any) -> Any:
     options = request.options
     _sleep(options.start_timestamp_ns / 1e9 - time.time(), context)
     try:
-        running = profiles.Capture(
+        running = profiles.Profile(
             options.host_tracer_level, options.device_tracer_level, begins_mid_step=True
         )
     except RuntimeError as error:
@@ -91,7 +91,7 @@ class Server:
         _servers.discard(self)
 
 
-# gRPC stops a server that is collected.
+# Keeps running servers alive, since gRPC stops one that is garbage-collected.
 _servers: set[Server] = set()
 
 
@@ -168,13 +168,13 @@ class Request:
         self._sent = messages.Request(duration_ms=int(duration), options=options, emit_xspace=True)
 
     def send(self) -> Path:
-        """Asks all servers at once. The traces that arrive are kept even if another fails."""
+        """Asks all servers in parallel. The traces that arrive are kept even if another fails."""
         pool, call = _ThreadPerCall(), (self._sent, self.attempts, self.interval, self.timeout)
         answers = {address: pool.submit(_fetch, address, *call) for address in self._servers}
         files: dict[str, bytes] = {}
         for address, answer in answers.items():
             if not answer.exception():
-                # jaxlib's own server sends the bare trace.
+                # Our server sends finished files, and jaxlib's own sends only the XSpace.
                 response = answer.result()
                 sent = {f.name: f.data for f in response.files} or planes.files(response.space)
                 host = re.sub(r"[^\w.-]", "_", address)

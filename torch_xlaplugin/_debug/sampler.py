@@ -22,12 +22,12 @@ _RUNTIME = tuple(
 class Stall(NamedTuple):
     start: int
     end: int
-    line: call_sites.Line  # The innermost of the user's.
+    line: call_sites.Line  # The innermost line of the user's code.
     loop: call_sites.Line | None  # The line that is waiting for the next item of an iterator.
 
 
 def _place(frame: FrameType | None) -> tuple[call_sites.Line, call_sites.Line | None] | None:
-    """None inside the runtime, whose time the events account for."""
+    """A stack's `Stall.line` and `Stall.loop`. None inside the runtime, which events cover."""
     innermost = loop = None
     loading = False
     while frame:
@@ -46,7 +46,7 @@ def _place(frame: FrameType | None) -> tuple[call_sites.Line, call_sites.Line | 
 
 
 class Sampler:
-    """Watches the thread that makes it."""
+    """Samples the stack of the thread that constructs it."""
 
     def __init__(self) -> None:
         self._stalls: list[Stall] = []
@@ -64,6 +64,7 @@ class Sampler:
         stalls, since, recorded = self._stalls, events.now(), _C.activity()
         while not self._stopped.wait(_INTERVAL_SECONDS):
             now, count = events.now(), _C.activity()
+            # The count goes up when an operator starts and when it ends.
             is_idle = count == recorded and count % 2 == 0
             if is_idle and (place := _place(sys._current_frames().get(self._watched))):
                 goes_on = stalls and stalls[-1].end == since and stalls[-1][2:] == place

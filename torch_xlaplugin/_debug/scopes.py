@@ -25,13 +25,15 @@ class _Stack(threading.local):
 
 
 _stack = _Stack()
-# Of all threads, for a capture that ends inside them.
+# The open scopes of all threads, so that a profile that ends inside one can still show it.
 unfinished: set[Event] = set()
 
 
 class Trace:
-    """Names a block. The device operations that it records carry the name, and so do their
-    backward operations. Keywords are shown with the block in the trace.
+    """Context manager that names a block in profiles.
+
+    The device operations recorded inside it carry the name, and so do their backward operations.
+    Keyword arguments are shown with the block.
     """
 
     _KIND = Kind.SCOPE

@@ -1,4 +1,4 @@
-"""A report as text for people."""
+"""Formats the report of `explain` as text."""
 
 import io
 import os
@@ -55,7 +55,7 @@ _TABLES: dict[str, _Columns] = {
         "line": _LINE,
         "runs": ("Runs", str),
         "per_step": ("A step", "{:.2f}".format),
-        "way": ("Way", _text),
+        "way": ("Mode", _text),
         "why": ("Because", _text),
     },
     "host_reads": {"line": _LINE, "reads": ("Reads", str), "runs": ("Runs", str), "time": _TIME},
@@ -97,7 +97,7 @@ def _table(title: str, columns: _Columns, rows: Sequence[Row]) -> str:
     for row in rows:
         cells = ("" if row.get(k) is None else show(row[k]) for k, (_, show) in columns.items())
         table.add_row(*map(Text, cells))
-    # Wide enough never to break a path, which terminals and editors make a link of.
+    # Wide enough never to wrap a path, so that terminals and editors can make it a link.
     written = io.StringIO()
     Console(file=written, width=10_000, color_system=None, force_jupyter=False).print(table)
     lines = written.getvalue().replace("─", "-").splitlines()

@@ -11,7 +11,7 @@ from torch_xlaplugin._executor.compile.programs import Event
 
 
 class Spans:
-    """The union of some events."""
+    """The union of some events' time intervals."""
 
     def __init__(self, events: Iterable[Event]) -> None:
         self._starts: list[int] = []
@@ -45,7 +45,7 @@ class Step(NamedTuple):
 
 
 def _closing_optimizer_steps(events: Sequence[Event], cuts: set[Event]) -> set[Any]:
-    """The stacks of the calls that follow an optimizer step: a mark, or else the first cut."""
+    """The stack of the first mark after each optimizer step, or else of the first cut after it."""
     places = set()
     following: list[list[Event]] = []
     for event in events:
@@ -60,12 +60,13 @@ def _closing_optimizer_steps(events: Sequence[Event], cuts: set[Event]) -> set[A
 
 
 def _boundaries(events: Sequence[Event]) -> list[Event]:
-    """A `mark_step` may be a stray one, so a step is one turn of the loop, not one mark."""
+    """The calls that end an iteration of the loop. Not every mark does: it may be a stray one."""
     running = {event.call for event in events if event.kind in RUNS}
     cuts = [e for e in events if e.kind is Kind.MARK or (e.kind in CALLS and e in running)]
     places = _closing_optimizer_steps(events, set(cuts))
     while True:
-        # Calls that recur within few of the steps so far belong to a loop of their own.
+        # A call that repeats within only a few of the steps found so far is in a loop of its own,
+        # such as an evaluation. Each pass adds the call that ends the steps of one such loop.
         step, counts, steps_of = 0, Counter[Any](), dict[Any, set[int]]()
         for cut in cuts:
             step += cut.stack in places
@@ -89,9 +90,6 @@ def _boundaries(events: Sequence[Event]) -> list[Event]:
 def steps_of(events: Iterable[Event], start: int) -> list[Step]:
     """The steps that `StepTrace` marks, or else those that the loop's own calls imply."""
     ordered = sorted(events, key=lambda event: event.end)
-    if marked := [event for event in ordered if event.kind is Kind.STEP_SCOPE]:
-        ends = marked
-    else:
-        ends = _boundaries(ordered)
+    ends = [event for event in ordered if event.kind is Kind.STEP_SCOPE] or _boundaries(ordered)
     starts = [start, *(event.end for event in ends)]
     return [Step(begun, event.end, event) for begun, event in zip(starts, ends, strict=False)]

@@ -1,1 +1,1 @@
-"""Compiling a script's programs for a GPU that is not there."""
+"""Compiling a script's programs for a GPU, on a machine that has none."""

@@ -37,7 +37,7 @@ def parser() -> argparse.ArgumentParser:
 
 
 def _output(name: str) -> Path:
-    """Settled at the start, since the script may take hours, or change the working folder."""
+    """Resolves and checks the path first, since the script may run for hours or change folder."""
     path = Path(name).expanduser().absolute()
     if rank := world.current().rank:  # torchrun has started a command for each rank.
         path = path.with_stem(f"{path.stem}.rank{rank}")
@@ -47,17 +47,17 @@ def _output(name: str) -> Path:
 
 
 @contextlib.contextmanager
-def _rehearsing(gpu: str, computes: bool, output: Path | None, rank: int | None) -> Iterator[None]:
+def _dry_running(gpu: str, computes: bool, output: Path | None, rank: int | None) -> Iterator[None]:
     name, owner = gpus.find(gpu).name, os.getpid()
     values = "The CPU computes the values." if computes else "Results read as zeros."
     print(f"dry_run: compiling for the {name}. Nothing runs on a GPU. {values}", flush=True)
     with tempfile.TemporaryDirectory(prefix="xla-dry-run-") as folder:
-        rehearsal = DryRun(gpu, computes, folder, rank)
-        rehearsal.begin()
+        dry_run = DryRun(gpu, computes, folder, rank)
+        dry_run.begin()
         try:
             yield
         finally:
-            reports = rehearsal.reports()
+            reports = dry_run.reports()
             if output and os.getpid() == owner:
                 with files.replacing(output) as file:
                     file.write(json.dumps(reports, indent=1).encode() + b"\n")
@@ -70,6 +70,7 @@ def _rehearsing(gpu: str, computes: bool, output: Path | None, rank: int | None)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the dry-run command on `arguments`, or on `sys.argv`, and returns its exit status."""
     command = parser()
     options = command.parse_args(arguments)
     script = scripts.find(command, options.script[0])
@@ -89,5 +90,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise ValueError(f"--rank takes a number from 0 to {ranks - 1}.")
     except (ImportError, ValueError) as error:
         command.error(str(error))
-    rehearsing = _rehearsing(options.gpu, not options.no_compute, output, options.rank)
-    return scripts.run(script, options.script[1:], rehearsing)
+    context = _dry_running(options.gpu, not options.no_compute, output, options.rank)
+    return scripts.run(script, options.script[1:], context)

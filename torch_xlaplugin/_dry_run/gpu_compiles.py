@@ -24,13 +24,13 @@ from torch_xlaplugin._runtime.platforms import emulation, gpus
 
 # Carries a dry run into the processes that its script starts.
 _VARIABLE = "_TORCH_XLAPLUGIN_DRY_RUN"
-# Autotuning times kernels on the device.
+# Autotuning would time kernels on a real device.
 _OPTIONS: dict[str, Any] = {"xla_gpu_autotune_level": 0}
 
 _numbers = itertools.count(1)
 
 
-def compile_for(
+def _compile_for(
     gpu: gpus.Gpu, target: Target, constants: Scalars, packs: Sequence[np.ndarray]
 ) -> tuple[Compiled, retries.Retry | None]:
     moved = target.on(topologies.devices(gpu, len(target.devices)))
@@ -46,7 +46,7 @@ class DryRun(NamedTuple):
     gpu: str
     computes: bool
     folder: str  # Each process leaves a file here for each of its programs.
-    rank: int | None = None  # The only one that compiles.
+    rank: int | None = None  # If given, only this rank compiles for the GPU.
 
     def begin(self) -> None:
         os.environ[_VARIABLE] = json.dumps(self)
@@ -58,29 +58,29 @@ class DryRun(NamedTuple):
         executor.compiler.builder = self._build
         shapes_only.is_in_use = not self.computes
 
-    def _build(self, target: Target, constants: Scalars, packs: Sequence[np.ndarray]) -> Any:
-        gpu, graph, me = gpus.find(self.gpu), target.graph, world.current()
-        runs = self.computes or shapes_only.computes_all(graph)
-        if me.size > 1 and self.rank not in (None, me.rank) and not isinstance(target, Sharded):
-            if runs:
-                return executor.compiler.build(target, constants, packs)
-            return shapes_only.Executable(target, constants, packs, shapes_only.of_graph(graph))
-        compiled, retry = compile_for(gpu, target, constants, packs)
+    def _report(self, target: Target, constants: Scalars, packs: Sequence[np.ndarray]) -> Compiled:
+        """Compiles a program for the GPU, and prints and saves its report."""
+        gpu, me = gpus.find(self.gpu), world.current()
+        compiled, retry = _compile_for(gpu, target, constants, packs)
         executor.compiler.note_retry(retry)
-        found = report.describe(compiled, retry, compiler.name_of(graph), me.rank, graph, gpu)
+        found = report.describe(compiled, retry, me.rank, target.graph, gpu)
         heading = f"program {next(_numbers)}" + (f" of rank {me.rank}" if me.size > 1 else "")
         print(report.as_text(found, heading), end="", flush=True)
         name = f"{me.rank:06}-{time.monotonic_ns():020}-{os.getpid()}.json"
         with files.replacing(Path(self.folder, name)) as file:
             file.write(json.dumps(found).encode())
-        if runs:
+        return compiled
+
+    def _build(self, target: Target, constants: Scalars, packs: Sequence[np.ndarray]) -> Any:
+        me = world.current()
+        reports = me.size == 1 or self.rank in (None, me.rank) or isinstance(target, Sharded)
+        for_gpu = self._report(target, constants, packs) if reports else None
+        if self.computes or shapes_only.computes_all(target.graph):
             return executor.compiler.build(target, constants, packs)
-        return shapes_only.Executable(
-            target, constants, packs, shapes_only.of_compiled(target, compiled)
-        )
+        return shapes_only.Executable(target, constants, packs, for_gpu)
 
     def reports(self) -> list[report.Report]:
-        """By rank, and then in the order of their compiles."""
+        """The reports of all processes, by rank and then in the order of compiling."""
         return [json.loads(path.read_bytes()) for path in sorted(Path(self.folder).glob("*.json"))]
 
 

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TypedDict
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*\{\n((?:.+\n)*?)\}", re.MULTILINE)
 _INSTRUCTION = re.compile(r"^ +(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(.*)", re.MULTILINE)
@@ -19,15 +19,15 @@ _FREE = frozenset(
 )
 
 
-class Launches(NamedTuple):
-    kernels: int  # Those that XLA generates.
+class Launches(TypedDict):
+    kernels: int  # Kernels that XLA generates, as opposed to library calls.
     scalar_kernels: int  # Of those, the ones whose operands and results all have one element.
     copies: int
     library_calls: dict[str, int]
 
 
 def count(hlo: str) -> Launches:
-    """The body of a loop counts once, and so does each branch of a choice."""
+    """The body of a loop counts once, and so does each branch of a conditional."""
     computations = _COMPUTATION.findall(hlo)
     bodies = {name: body for _, name, body in computations}
     (entry,) = (name for is_entry, name, _ in computations if is_entry)
@@ -53,6 +53,7 @@ def count(hlo: str) -> Launches:
                 yield "kernel", "scalar" if sizes <= {"", "1"} else ""
 
     found = Counter(walk(entry))
-    scalar = found["kernel", "scalar"]
+    scalar, copies = found["kernel", "scalar"], found["copy", ""]
+    kernels = found["kernel", ""] + scalar
     calls = {name: n for (kind, name), n in sorted(found.items()) if kind == "library"}
-    return Launches(found["kernel", ""] + scalar, scalar, found["copy", ""], calls)
+    return Launches(kernels=kernels, scalar_kernels=scalar, copies=copies, library_calls=calls)

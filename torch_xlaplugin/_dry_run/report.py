@@ -1,8 +1,9 @@
 """What a dry run finds out about one program."""
 
-from typing import Any, TypedDict
+from typing import Any
 
 from torch_xlaplugin._dry_run import launches
+from torch_xlaplugin._executor.compile.compiler import name_of
 from torch_xlaplugin._executor.compile.programs import needs_of
 from torch_xlaplugin._executor.compile.retries import Retry
 from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
@@ -11,15 +12,11 @@ from torch_xlaplugin._runtime.platforms import cuda
 from torch_xlaplugin._runtime.platforms.gpus import Gpu
 
 
-class Report(TypedDict):
+class Report(launches.Launches):
     name: str
     rank: int
     gpu: str
     operators: int
-    kernels: int
-    scalar_kernels: int
-    copies: int
-    library_calls: dict[str, int]
     argument_bytes: int
     output_bytes: int
     temporary_bytes: int
@@ -31,20 +28,16 @@ class Report(TypedDict):
 
 
 def describe(
-    compiled: Any, retry: Retry | None, name: str, rank: int, graph: RecordedGraph, gpu: Gpu
+    compiled: Any, retry: Retry | None, rank: int, graph: RecordedGraph, gpu: Gpu
 ) -> Report:
     hlo, needs = compiled.as_text(), needs_of(compiled)
     assert needs is not None
-    launched = launches.count(hlo)
     return Report(
-        name=name,
+        name=name_of(graph),
         rank=rank,
         gpu=gpu.name,
         operators=len(graph.nodes),
-        kernels=launched.kernels,
-        scalar_kernels=launched.scalar_kernels,
-        copies=launched.copies,
-        library_calls=launched.library_calls,
+        **launches.count(hlo),
         argument_bytes=needs.arguments,
         output_bytes=needs.outputs,
         temporary_bytes=needs.temporaries,

@@ -1,4 +1,4 @@
-"""Stands in for an executable where a dry run computes nothing."""
+"""The executable of a dry run with `--no-compute`, whose results have shapes only."""
 
 import copy
 from collections.abc import Sequence
@@ -16,24 +16,24 @@ from torch_xlaplugin._lowering.ir.recorded import COLLECTIVE, RecordedGraph
 from torch_xlaplugin._lowering.ir.storage import Restore
 from torch_xlaplugin._runtime import placements
 
-_MAX_STEERING_ELEMENTS = 1 << 20
+_MAX_COMPUTED_ELEMENTS = 1 << 20
 
 is_in_use = False
 
 
-class _Spread(np.ndarray):
-    """Remembers how the GPUs would hold it, on which the next program depends."""
+class _ShardedZeros(np.ndarray):
+    """Has the sharding that it would have on the GPUs, since the next program depends on that."""
 
     sharding: Any
 
 
-def _steers(spec: jax.ShapeDtypeStruct) -> bool:
-    """Small work on integers alone, such as DDP's handshake, decides what a script does next."""
-    return not jnp.issubdtype(spec.dtype, jnp.inexact) and spec.size <= _MAX_STEERING_ELEMENTS
+def _is_small_integer(spec: jax.ShapeDtypeStruct) -> bool:
+    """Such values are really computed: a script may branch on them, as DDP's handshake does."""
+    return not jnp.issubdtype(spec.dtype, jnp.inexact) and spec.size <= _MAX_COMPUTED_ELEMENTS
 
 
 def _is_computed(node: Node) -> bool:
-    return all(map(_steers, (*node.call.operands, *node.call.results)))
+    return all(map(_is_small_integer, (*node.call.operands, *node.call.results)))
 
 
 def computes_all(graph: RecordedGraph) -> bool:
@@ -41,51 +41,52 @@ def computes_all(graph: RecordedGraph) -> bool:
 
 
 class _IntegerPart(RecordedGraph):
-    """The other nodes give zeros. So all ranks send the same messages, wherever each one cuts."""
+    """A graph that computes only its small integers, while the other nodes give zeros.
+
+    Choosing by node makes all ranks send the same messages, wherever each of them cuts.
+    """
 
     def __init__(self, graph: RecordedGraph) -> None:
         vars(self).update(vars(graph))
         makers = (graph.nodes[graph.makers[value]] for value in graph.outputs)
-        self.taken = [index for index, spec in enumerate(graph.inputs) if _steers(spec)]
+        self.taken = [index for index, spec in enumerate(graph.inputs) if _is_small_integer(spec)]
         self.given = [output for output, node in enumerate(makers) if _is_computed(node)]
         self.inputs = [graph.inputs[index] for index in self.taken]
         self.outputs = [graph.outputs[output] for output in self.given]
         self.donated = []
         renamed = {~index: ~position for position, index in enumerate(self.taken)}
         self.nodes = [_without_floats(node).reading(renamed) for node in graph.nodes]
-        # As a flag, the last token keeps XLA from dropping a message that has no reader here.
-        flag = Inserted("xla::flag", [], lambda x, _: ([], [(x[0] != 0).any()]))
+        # The last token feeds a flag, so that XLA keeps collectives whose results are unused.
+        flag = Inserted("xla::flag", [], lambda x, _: ([], [(x[0] != 0).any()]), computes=True)
         self.nodes += [Node(-1, flag, node.results[-1:], []) for node in graph.collectives[-1:]]
 
 
 def _without_floats(node: Node) -> Node:
     call = node.call
-    if _is_computed(node) and isinstance(call, Restore):  # No check fails.
+    if _is_computed(node) and isinstance(call, Restore):  # No check fails, so no rollback.
         return node.emitted_by(lambda x, _: ([x[-1]], []))
     if _is_computed(node):
         return node.emitted_by(lambda x, scalars: (call.emit(x, scalars)[0], []))
-    kept = {v: spec for v, spec in zip(node.results, call.results, strict=True) if _steers(spec)}
+    results = zip(node.results, call.results, strict=True)
+    kept = {value: spec for value, spec in results if _is_small_integer(spec)}
 
     def emit(token: Sequence[jax.Array], _: Scalars) -> Emitted:
         zeros = [jnp.zeros(spec.shape, spec.dtype) for spec in kept.values()]
         return [*zeros[: len(kept) - len(token)], *token], []
 
-    # A collective passes its token on, which keeps the others in order.
+    # A collective passes its token on, which keeps the other collectives in order.
     token = node.operands[:1] if call.name == COLLECTIVE else []
-    return Node(node.number, Inserted("xla::zeros", [*kept.values()], emit), token, [*kept])
+    zeros_call = Inserted("xla::zeros", [*kept.values()], emit, computes=True)
+    return Node(node.number, zeros_call, token, [*kept])
 
 
 class Executable:
-    """Gives zeros that take no memory, but for small integers. No check fails."""
+    """Computes small integers, and returns zeros that take no memory otherwise. No check fails."""
 
     def __init__(
-        self,
-        target: Target,
-        constants: Scalars,
-        packs: Sequence[np.ndarray],
-        outputs: Sequence[np.ndarray],
+        self, target: Target, constants: Scalars, packs: Sequence[np.ndarray], for_gpu: Any
     ) -> None:
-        self._outputs, self._inputs = outputs, len(target.graph.inputs)
+        self._outputs, self._inputs = _zero_outputs(target, for_gpu), len(target.graph.inputs)
         self._part, self._compiled = _IntegerPart(target.graph), None
         has_work = self._part.given or any(map(_is_computed, target.graph.collectives))
         if has_work and not (target.packing_plan or isinstance(target, Sharded)):
@@ -116,19 +117,16 @@ def zeros(spec: Any) -> np.ndarray:
     return np.broadcast_to(np.zeros((), spec.dtype), spec.shape)
 
 
-def _spread(array: np.ndarray, on_gpus: Any) -> np.ndarray:
-    spread = array.view(_Spread)
-    spread.sharding = placements.sharding_of(placements.spec_of(on_gpus))
-    return spread
-
-
-def of_compiled(target: Target, compiled: Any) -> list[np.ndarray]:
-    outputs = list(map(zeros, compiled.out_info))
-    is_sharded = isinstance(target, Sharded)
-    return list(map(_spread, outputs, compiled.output_shardings)) if is_sharded else outputs
-
-
-def of_graph(graph: RecordedGraph) -> list[np.ndarray]:
-    """For a rank of a job, whose programs have no bundle."""
-    status = np.zeros(max(len(graph.checks), 1), bool)
-    return [*(zeros(graph.values[value]) for value in graph.outputs), status]
+def _zero_outputs(target: Target, for_gpu: Any) -> list[np.ndarray]:
+    """`for_gpu` is the GPU's executable, or None on a rank that `--rank` leaves out."""
+    if for_gpu is None:
+        # The programs of a job with several ranks have no packed buffer, so the graph is enough.
+        graph = target.graph
+        status = np.zeros(max(len(graph.checks), 1), bool)
+        return [*(zeros(graph.values[value]) for value in graph.outputs), status]
+    outputs: list[Any] = list(map(zeros, for_gpu.out_info))
+    if isinstance(target, Sharded):
+        outputs = [output.view(_ShardedZeros) for output in outputs]
+        for output, on_gpus in zip(outputs, for_gpu.output_shardings, strict=True):
+            output.sharding = placements.sharding_of(placements.spec_of(on_gpus))
+    return outputs

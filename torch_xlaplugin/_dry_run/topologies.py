@@ -9,8 +9,8 @@ from jax.experimental import topologies
 from torch_xlaplugin._runtime.platforms import CUDA
 from torch_xlaplugin._runtime.platforms.gpus import Gpu
 
-# Of a multiprocessor: its threads, its float32 units, and KiB of shared memory for one block and
-# for all.
+# By compute capability, what one multiprocessor has: threads, float32 units, and KiB of shared
+# memory for one block and in all.
 _MULTIPROCESSORS = {
     75: (1024, 64, 64, 64),
     80: (2048, 64, 163, 164),

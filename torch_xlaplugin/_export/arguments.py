@@ -1,6 +1,6 @@
 """Which argument of `main` each placeholder of an exported graph stands for."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -25,17 +25,22 @@ def spec_of(value: Any, where: str) -> Spec:
     return Spec(tuple(value.shape), JAX_DTYPES[value.dtype])
 
 
+def placeholder_values(exported: ExportedProgram) -> dict[fx.Node, Any]:
+    """The value, usually a fake tensor, that each placeholder was traced with."""
+    return {node: node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder")}
+
+
 def _storage(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def share_memory(values: Sequence[Any]) -> bool:
+def share_memory(values: Iterable[Any]) -> bool:
     storages = [_storage(value) for value in values if isinstance(value, torch.Tensor)]
     return len(set(storages)) < len(storages)
 
 
 class Arguments:
-    """Each weight once, however many names it has, and then the tensors among the inputs.
+    """The arguments of `main`: each weight once, even if it is tied, and then the input tensors.
 
     `examples` are the flat inputs that the program was traced with, if it still has them.
     """
@@ -44,12 +49,12 @@ class Arguments:
         self.weights: list[Weight] = []
         self.tensors: list[torch.Tensor] = []  # Real weights, then fake inputs.
         self.leaves: list[Tree] = []  # One for each of the user's inputs.
-        self._nodes = exported.graph.find_nodes(op="placeholder")
+        self._traced = placeholder_values(exported)
         self._sources: dict[fx.Node, int] = {}
         self._known: dict[Any, int] = {}
 
         inputs = []
-        for node, spec in zip(self._nodes, exported.graph_signature.input_specs, strict=True):
+        for node, spec in zip(self._traced, exported.graph_signature.input_specs, strict=True):
             if spec.kind is InputKind.USER_INPUT:
                 inputs.append(node)
             elif spec.kind not in _WEIGHTS:
@@ -63,12 +68,12 @@ class Arguments:
                 self._add_weight(node, name, exported.constants[name], "constant")
         # torch.export traces a tensor that it is given twice as one input, and ignores the other.
         for node, example in zip(inputs, examples or inputs, strict=True):
-            value = node.meta.get("val")
-            if isinstance(value, torch.Tensor):
+            if isinstance(value := self._traced[node], torch.Tensor):
                 index = self._add(node, id(example), value) - len(self.weights)
                 self.leaves.append({"kind": "array", "index": index})
             else:
                 self.leaves.append(trees.constant(value))
+        self.inputs = self.tensors[len(self.weights) :]
 
     def _add(self, node: fx.Node, identity: Any, tensor: torch.Tensor) -> int:
         index = self._sources[node] = self._known.setdefault(identity, len(self.tensors))
@@ -85,12 +90,12 @@ class Arguments:
 
     def for_graph(self, tensors: Sequence[Any]) -> list[Any]:
         return [
-            tensors[self._sources[node]] if node in self._sources else node.meta.get("val")
-            for node in self._nodes
+            tensors[self._sources[node]] if node in self._sources else traced
+            for node, traced in self._traced.items()
         ]
 
     def updated(self, kind: OutputKind, target: str) -> int:
-        """The argument that an output of the graph is the new value of."""
+        """The index of the argument that a mutation output of the graph overwrites."""
         if kind is OutputKind.USER_INPUT_MUTATION:
             return next(index for node, index in self._sources.items() if node.name == target)
         if kind not in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):

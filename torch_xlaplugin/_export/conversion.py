@@ -16,26 +16,26 @@ from torch.export.graph_signature import OutputKind
 from torch.utils._pytree import tree_leaves
 
 from torch_xlaplugin._export import dynamic_shapes, interpreter, trees
-from torch_xlaplugin._export.arguments import Arguments, share_memory, spec_of
-from torch_xlaplugin._export.functions import Function
-from torch_xlaplugin._export.sizes import Sizes, is_open, refuse_conditions
+from torch_xlaplugin._export.arguments import Arguments, placeholder_values, share_memory, spec_of
+from torch_xlaplugin._export.sizes import Sizes, is_dynamic, refuse_conditions
+from torch_xlaplugin._lowering.frontend.tracing import trace
 from torch_xlaplugin._lowering.ir import checks
 from torch_xlaplugin._lowering.ir.arrays import to_host
-from torch_xlaplugin._lowering.ir.specs import JAX_DTYPES, cast
+from torch_xlaplugin._lowering.ir.call import Call
+from torch_xlaplugin._lowering.ir.specs import JAX_DTYPES, Layout, Operand, cast
 from torch_xlaplugin._lowering.selection import portable
 from torch_xlaplugin_loader import _bytecode
 from torch_xlaplugin_loader._program import SEED, Check, Program, Range, Spec
 from torch_xlaplugin_loader._trees import Tree
 
-# JAX has no rules for a platform of this name. So it uses its generic ones, and not LAPACK's.
+# JAX has no lowering rules for a platform of this name, so it uses its generic ones, not LAPACK.
 _NO_PLATFORM = "stablehlo"
 
 
 def _refuse_storage_access(exported: ExportedProgram) -> None:
-    """An argument of the program is a tensor's elements, without the storage around them."""
+    """The program gets only a tensor's elements, and not the rest of its storage."""
     if any("as_strided" in str(node.target) for node in exported.graph.nodes):
-        for node in exported.graph.find_nodes(op="placeholder"):
-            x = node.meta.get("val")
+        for node, x in placeholder_values(exported).items():
             if torch.is_tensor(x) and (
                 x.storage_offset() or not is_non_overlapping_and_dense_or_false(x)
             ):
@@ -52,11 +52,11 @@ def _leaves(values: Sequence[Any]) -> Iterator[Tree]:
         yield {"kind": "array", "index": next(indices)} if is_array else trees.constant(value)
 
 
-def _bytecode_of(forward: Callable[..., Any], specs: Sequence[Any], has_open_sizes: bool) -> bytes:
+def _bytecode_of(forward: Callable[..., Any], specs: Sequence[Any], dynamic: bool) -> bytes:
     try:
         with jax.enable_x64(True), portable():
             jitted = jax.jit(forward, keep_unused=True)
-            if has_open_sizes:
+            if dynamic:
                 exported = jax.export.export(jitted, platforms=[_NO_PLATFORM])(*specs)
                 text = _bytecode.without_assertions(exported.mlir_module())
             else:
@@ -76,20 +76,15 @@ def _bytecode_of(forward: Callable[..., Any], specs: Sequence[Any], has_open_siz
     return bytecode
 
 
-def _functional(exported: ExportedProgram, has_open_sizes: bool) -> ExportedProgram:
-    """With outputs for its mutations, and explicit casts for its autocast regions."""
+def _functional(exported: ExportedProgram, dynamic: bool) -> ExportedProgram:
+    """Turns the program's mutations into outputs, and its autocast regions into explicit casts."""
     try:
         with warnings.catch_warnings():
-            # torch warns of its own use of the class.
+            # torch deprecates `LeafSpec` and still uses it.
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
-            return (
-                dynamic_shapes.decomposed(exported)
-                if has_open_sizes
-                else exported.run_decompositions({})
-            )
+            return exported.run_decompositions(dynamic_shapes.decompositions() if dynamic else {})
     except AssertionError as error:
-        values = [node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder")]
-        if not share_memory(values):
+        if not share_memory(placeholder_values(exported).values()):
             raise
         raise NotImplementedError(
             "torch cannot turn the program's in-place changes into results. It never can if a "
@@ -97,22 +92,18 @@ def _functional(exported: ExportedProgram, has_open_sizes: bool) -> ExportedProg
         ) from error
 
 
-class Converted(NamedTuple):
-    program: Program
-    weights: list[np.ndarray]
-    out_spec: Any
-
-
 class _Lowered(NamedTuple):
     bytecode: bytes
     inputs: list[Spec]
     random: bool
-    outputs: list[Any]  # The user's, of which the tensors are described as `Spec`s.
+    outputs: list[Any]  # The user's outputs, with a `Spec` in place of each tensor.
     checks: list[checks.Check]
     sizes: dict[str, Range]
 
 
-def _parted(exported: ExportedProgram, results: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+def _split_outputs(
+    exported: ExportedProgram, results: Sequence[Any]
+) -> tuple[list[Any], list[Any]]:
     """The user's outputs, and the new values of what the program changes."""
     is_own = [spec.kind is OutputKind.USER_OUTPUT for spec in exported.graph_signature.output_specs]
     pairs = list(zip(results, is_own, strict=True))
@@ -120,21 +111,17 @@ def _parted(exported: ExportedProgram, results: Sequence[Any]) -> tuple[list[Any
 
 
 def _input_specs(arguments: Arguments) -> list[Spec]:
-    inputs = arguments.tensors[len(arguments.weights) :]
-    return [spec_of(x, f"input {index}") for index, x in enumerate(inputs)]
+    return [spec_of(x, f"input {index}") for index, x in enumerate(arguments.inputs)]
 
 
-def _with_fixed_sizes(
-    exported: ExportedProgram, arguments: Arguments, updates: list[int]
-) -> _Lowered:
+def _lower_static(exported: ExportedProgram, arguments: Arguments, updates: list[int]) -> _Lowered:
     _refuse_storage_access(exported)
     inputs = _input_specs(arguments)
     outputs: list[Any] = []
 
     def run(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        own, values = _parted(
-            exported, interpreter.run(exported.graph_module, arguments.for_graph(tensors))
-        )
+        results = interpreter.run(exported.graph_module, arguments.for_graph(tensors))
+        own, values = _split_outputs(exported, results)
         outputs.extend(spec_of(x, "a result") if torch.is_tensor(x) else x for x in own)
         # A mutation is a `copy_`, which converts and broadcasts.
         written = [
@@ -142,22 +129,24 @@ def _with_fixed_sizes(
         ]
         return [*filter(torch.is_tensor, own), *written]
 
+    operands = [
+        Operand(layout.shape, layout.strides, layout.dtype, index)
+        for index, layout in enumerate(map(Layout.of, arguments.tensors))
+    ]
     with torch.no_grad():
-        function = Function(run, arguments.tensors)
+        call = Call("forward", operands, trace(run, operands, name_checks=True))
 
     def forward(*arrays: jax.Array) -> list[jax.Array]:
-        results, flags = function.emit(arrays, arrays[-1] if function.random else None)
+        results, flags = call.emit([arrays[i] for i in call.reads], arrays[len(operands) :])
         return [*results, jnp.stack(flags)] if flags else results
 
-    specs = [*(weight.spec for weight in arguments.weights), *inputs, *[SEED] * function.random]
-    bytecode = _bytecode_of(forward, [jax.ShapeDtypeStruct(*spec) for spec in specs], False)
-    return _Lowered(bytecode, inputs, function.random, outputs, function.checks, {})
+    specs = [*(weight.spec for weight in arguments.weights), *inputs, *[SEED] * call.random]
+    bytecode = _bytecode_of(forward, [jax.ShapeDtypeStruct(*spec) for spec in specs], dynamic=False)
+    return _Lowered(bytecode, inputs, call.random, outputs, call.checks, {})
 
 
-def _with_open_sizes(
-    exported: ExportedProgram, arguments: Arguments, updates: list[int]
-) -> _Lowered:
-    sizes = Sizes(exported, arguments.tensors[len(arguments.weights) :])
+def _lower_dynamic(exported: ExportedProgram, arguments: Arguments, updates: list[int]) -> _Lowered:
+    sizes = Sizes(exported, arguments.inputs)
     inputs = [
         x._replace(shape=tuple(map(sizes.of_input, x.shape))) for x in _input_specs(arguments)
     ]
@@ -167,14 +156,12 @@ def _with_open_sizes(
     found: list[checks.Check] = []
 
     def forward(*arrays: Any) -> list[jax.Array]:
-        emitter = dynamic_shapes.Emitter(
-            exported.graph_module, sizes, arrays[-1] if random else jnp.int64(0)
-        )
-        own, values = _parted(
-            exported, emitter.run(*arguments.for_graph(arrays), enable_io_processing=False)
-        )
+        seed = arrays[-1] if random else jnp.int64(0)
+        emitter = dynamic_shapes.Emitter(exported.graph_module, sizes, seed)
+        returned = emitter.run(*arguments.for_graph(arrays), enable_io_processing=False)
+        own, values = _split_outputs(exported, returned)
         if any(map(jax.export.is_symbolic_dim, own)):
-            raise NotImplementedError("The program gives an open size as a number. Give a tensor.")
+            raise NotImplementedError("The program returns a dynamic size. Return it as a tensor.")
         results = [x for x in own if isinstance(x, jax.Array)]
         outputs[:] = (
             Spec(tuple(n if isinstance(n, int) else None for n in x.shape), x.dtype)
@@ -193,36 +180,33 @@ def _with_open_sizes(
         jax.ShapeDtypeStruct(list(map(sizes.for_jax, x.shape)), JAX_DTYPES[x.dtype])
         for x in arguments.tensors
     ]
-    bytecode = _bytecode_of(forward, specs + [jax.ShapeDtypeStruct(*SEED)] * random, True)
+    bytecode = _bytecode_of(forward, specs + [jax.ShapeDtypeStruct(*SEED)] * random, dynamic=True)
     return _Lowered(bytecode, inputs, random, outputs, found, sizes.ranges)
 
 
-def _has_open_sizes(exported: ExportedProgram) -> bool:
-    values = {
-        node.name: node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder")
-    }
-    for name, value in values.items():
-        if is_open(value) and not torch.is_tensor(value):
+def _has_dynamic_shapes(exported: ExportedProgram) -> bool:
+    values = placeholder_values(exported)
+    for node, value in values.items():
+        if is_dynamic(value) and not torch.is_tensor(value):
             raise NotImplementedError(
-                f"The input {name!r} is a number that may change. Pass a tensor."
+                f"The input {node.name!r} is a number that may change. Pass a tensor."
             )
-    return any(map(is_open, values.values()))
+    return any(map(is_dynamic, values.values()))
 
 
-def convert(exported: ExportedProgram) -> Converted:
-    if has_open_sizes := _has_open_sizes(exported):
+def convert(exported: ExportedProgram) -> tuple[Program, list[np.ndarray], Any]:
+    """The program, the values of its weights, and the pytree spec of its results."""
+    if dynamic := _has_dynamic_shapes(exported):
         refuse_conditions(exported)
     examples = tree_leaves(exported.example_inputs or ())
-    exported = _functional(exported, has_open_sizes)
+    exported = _functional(exported, dynamic)
     arguments = Arguments(exported, examples)
     updates = [
         arguments.updated(spec.kind, str(spec.target))
         for spec in exported.graph_signature.output_specs
         if spec.kind is not OutputKind.USER_OUTPUT
     ]
-    lowered = (_with_open_sizes if has_open_sizes else _with_fixed_sizes)(
-        exported, arguments, updates
-    )
+    lowered = (_lower_dynamic if dynamic else _lower_static)(exported, arguments, updates)
     args, kwargs = trees.describe(exported.call_spec.in_spec, iter(arguments.leaves))["items"]
     program = Program(
         lowered.bytecode,
@@ -238,4 +222,4 @@ def convert(exported: ExportedProgram) -> Converted:
         lowered.sizes,
     )
     weights = list(map(to_host, arguments.tensors[: len(arguments.weights)]))
-    return Converted(program, weights, exported.call_spec.out_spec)
+    return program, weights, exported.call_spec.out_spec

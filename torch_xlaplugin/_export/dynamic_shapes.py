@@ -1,7 +1,7 @@
-"""Lowers an exported graph whose sizes are open, straight to JAX.
+"""Lowers an exported graph with dynamic shapes straight to JAX.
 
-The recorder works with numbers for sizes and strides. Here each operator's lowering gets JAX's
-symbolic sizes, and views, which a functional graph never writes through, are plain values.
+The recorder needs concrete sizes and strides, so it is bypassed: each lowering is called with JAX's
+symbolic sizes. Views are plain values here, since a functional graph never writes through one.
 """
 
 import itertools
@@ -14,11 +14,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import torch
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, lax
 from torch import fx
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
-from torch.export import ExportedProgram
 
 from torch_xlaplugin._export.interpreter import UnexportableError, unexportable
 from torch_xlaplugin._export.sizes import Sizes
@@ -27,14 +26,7 @@ from torch_xlaplugin._lowering.frontend.registry import DECOMPOSITIONS, LOWERING
 from torch_xlaplugin._lowering.ir import checks
 from torch_xlaplugin._lowering.ir.call import Values, derived_seed, fit
 from torch_xlaplugin._lowering.ir.rounding import rounded
-from torch_xlaplugin._lowering.ir.specs import (
-    JAX_DTYPES,
-    Layout,
-    Number,
-    Operand,
-    leaves,
-    map_leaves,
-)
+from torch_xlaplugin._lowering.ir.specs import TORCH_DTYPES, Layout, Number, Operand, map_leaves
 
 _BATCH_NORM = aten._native_batch_norm_legit_functional.default
 _RESIZES = re.compile(r"aten::_?upsample_(nearest|nearest_exact|\w*linear|bicubic)\dd(\.vec)?")
@@ -43,7 +35,7 @@ _OF_FLOATS: dict[str, Any] = {"sym_float": jnp.asarray, "sym_sqrt": jnp.sqrt, "_
 
 @dataclass
 class _Float:
-    """A Python number that is computed from sizes."""
+    """A Python float that is computed from dynamic sizes, such as a scale factor."""
 
     value: Array
 
@@ -73,7 +65,8 @@ def _slice_scatter(
     return x.at[(*[slice(None)] * (dim % x.ndim), places)].set(part.astype(x.dtype))
 
 
-# Each takes the shape and dtype of its result first, and is converted and broadcast to them.
+# Views, copies and allocations, which the recorder handles elsewhere and so have no lowerings. Each
+# takes its result's layout first. What it returns is then cast and broadcast to that layout.
 _PLAIN: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(
         (aten.view.default, aten._unsafe_view.default, aten.unsqueeze, aten.squeeze),
@@ -96,10 +89,10 @@ _PLAIN: dict[Any, Callable[..., Any]] = {
 }
 
 
-def decomposed(exported: ExportedProgram) -> ExportedProgram:
-    """Into operators that have lowerings."""
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """The table that decomposes a graph into the operators that `Emitter` can lower."""
     table = torch.export.default_decompositions().materialize() | DECOMPOSITIONS
-    # Our lowerings of these work out the places to read from fixed sizes.
+    # Our lowerings of these compute their source indices from static sizes.
     resizing = {op for op in decomposition_table if _RESIZES.fullmatch(op.name())}
     table |= {op: decomposition_table[op] for op in (_BATCH_NORM, *resizing)}
     kept = LOWERINGS.keys() - resizing | {
@@ -107,11 +100,11 @@ def decomposed(exported: ExportedProgram) -> ExportedProgram:
         aten.select_scatter.default,
         aten.slice_scatter.default,
     }
-    return exported.run_decompositions({op: table[op] for op in table.keys() - kept})
+    return {op: table[op] for op in table.keys() - kept}
 
 
 class Emitter(fx.Interpreter):
-    """Its values are arrays, and JAX's sizes."""
+    """Interprets an FX graph on JAX arrays and symbolic sizes, and collects its checks."""
 
     def __init__(self, module: fx.GraphModule, sizes: Sizes, seed: Array) -> None:
         super().__init__(module)
@@ -125,16 +118,13 @@ class Emitter(fx.Interpreter):
         shape = tuple(map(self._sizes.for_jax, traced.shape))
         return Layout(shape, (0,) * len(shape), traced.dtype)
 
-    def spec(self, traced: torch.Tensor) -> ShapeDtypeStruct:
-        return self._layout(traced).spec
-
     def _lowered(self, op: OpOverload, arguments: Sequence[Any], layouts: list[Any]) -> list[Any]:
         lowering, operands, scalars = LOWERINGS[op], [], []
 
         def describe(item: Any, is_slot: bool) -> Any:
             if isinstance(item, Array):
-                dtype = next(d for d, ours in JAX_DTYPES.items() if ours == item.dtype)
                 operands.append(item)
+                dtype = TORCH_DTYPES[item.dtype]
                 return Operand(item.shape, (0,) * item.ndim, dtype, len(operands) - 1)
             if is_slot and isinstance(item, _Float):
                 scalars.append(item.value)
@@ -142,11 +132,9 @@ class Emitter(fx.Interpreter):
             if is_slot and jax.export.is_symbolic_dim(item):
                 scalars.append(jnp.asarray(item))
                 return Number(len(scalars) - 1, 1, 1)
-            return (
-                Number(None, item, item)
-                if is_slot and isinstance(item, int | float | complex)
-                else item
-            )
+            if is_slot and isinstance(item, int | float | complex):
+                return Number(None, item, item)
+            return item
 
         slots = handwritten.slot_names(lowering)
         described = [
@@ -154,10 +142,9 @@ class Emitter(fx.Interpreter):
             for name, value in schemas.named(op, arguments).items()
         ]
         seed = derived_seed(self._seed, next(self._draws))
+        body = handwritten.body(lowering, described, layouts)
         with checks.collecting() as found:
-            returns, writes, arrays = handwritten.body(lowering, described, layouts)(
-                Values(operands, scalars, seed)
-            )
+            returns, writes, arrays = body(Values(operands, scalars, seed))
         if writes:
             raise NotImplementedError("it changes its arguments")
         self.checks += [(c._replace(message=f"{op._schema.name} {c.message}"), f) for c, f in found]
@@ -187,11 +174,9 @@ class Emitter(fx.Interpreter):
         layouts = map_leaves(self._layout, schemas.as_returns(op, traced))
         if plain := _PLAIN.get(op) or _PLAIN.get(op.overloadpacket):
             result = plain(layouts[0], *arguments)
-            return (
-                list(map(fit, leaves(result), layouts[0]))
-                if isinstance(result, list)
-                else fit(result, layouts[0])
-            )
+            if isinstance(result, list):
+                return list(map(fit, result, layouts[0]))
+            return fit(result, layouts[0])
         if op not in LOWERINGS:
             raise NotImplementedError("it takes only fixed shapes")
         results = self._lowered(op, arguments, layouts)

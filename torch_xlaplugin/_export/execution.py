@@ -1,4 +1,4 @@
-"""An exported program as a node of the step."""
+"""Records a call of an exported program as one node of the step."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -21,20 +21,19 @@ _MAX_SHAPES = 256
 _ERRORS = ERRORS | {"LinAlgError": torch.linalg.LinAlgError}
 
 
-def _emit(program: Program, arrays: list[Array]) -> list[Array]:
-    results = program.call(arrays)
-    for index, check in enumerate(program.checks):
-        message = f"ran an exported program in which {check.message}"
-        error = _ERRORS.get(check.error, RuntimeError)
-        checks.forward(checks.Check(error, message), results[-1][index])
-    return results[: len(program.outputs) + len(program.updates)]
-
-
 def _kernel(program: Program, shapes: tuple[tuple[int, ...], ...]) -> Kernel:
     program = program.at(shapes)
-    identity = program.bytecode + repr(program.checks).encode()
-    results = program.results[: len(program.outputs) + len(program.updates)]
-    return Kernel(identity, functools.partial(_emit, program), results)
+    count = len(program.outputs) + len(program.updates)
+
+    def emit(arrays: list[Array]) -> list[Array]:
+        results = program.call(arrays)
+        for index, check in enumerate(program.checks):
+            message = f"ran an exported program in which {check.message}"
+            error = _ERRORS.get(check.error, RuntimeError)
+            checks.forward(checks.Check(error, message), results[-1][index])
+        return results[:count]
+
+    return Kernel(program.bytecode + repr(program.checks).encode(), emit, program.results[:count])
 
 
 class Runner:
@@ -51,7 +50,7 @@ class Runner:
 
     @torch.no_grad()
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
-        """The program's outputs."""
+        """Returns the flat outputs, and writes back the weights and inputs that were changed."""
         program, weights = self.program, self._weights
         inputs = program.bind(args, kwargs, spec_of, trees.unpack)
         weights[:] = (x if torch.is_tensor(x) else to_device(x) for x in weights)

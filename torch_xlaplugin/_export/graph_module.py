@@ -1,4 +1,4 @@
-"""`torch.export` programs as portable StableHLO, which can be called, saved and loaded."""
+"""The classes and functions of the public module `stablehlo`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,11 +17,18 @@ from torch_xlaplugin_loader import _archive, _bytecode, _trees
 
 @dataclass
 class StableHLOExportOptions:
-    include_human_readable_text: bool = True  # Save the program's text beside its bytecode.
-    # Example inputs that fix the shapes of a program that was exported with dynamic ones.
+    """How a program is converted and saved.
+
+    `include_human_readable_text` saves the program's text beside its bytecode.
+    `override_tracing_arguments` and `override_tracing_kwargs` are example inputs that fix the
+    shapes of a program that was exported with dynamic ones. Without `save_weights`, `load` has to
+    be given the parameters and buffers.
+    """
+
+    include_human_readable_text: bool = True
     override_tracing_arguments: Sequence[Any] | None = None
     override_tracing_kwargs: Mapping[str, Any] | None = None
-    save_weights: bool = True  # If not, `load` has to be given the parameters and buffers.
+    save_weights: bool = True
 
 
 def _check_method(name: str | None) -> None:
@@ -40,7 +47,7 @@ class StableHLOGraphModule:
     ) -> None:
         self._runner, self._program = runner, runner.program
         self._options = options or StableHLOExportOptions()
-        self._out_spec = out_spec  # It holds the classes of the results, which a file only names.
+        self._out_spec = out_spec  # Has the results' classes. A loaded program has only names.
 
     @torch.compiler.disable
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -52,10 +59,12 @@ class StableHLOGraphModule:
         return _pytree.tree_unflatten(leaves, self._out_spec)
 
     def evaluate(self, method_name: str, args: Sequence[Any]) -> Any:
+        """Calls the program with `args`. `method_name` has to be "forward"."""
         _check_method(method_name)
         return self(*args)
 
     def get_stablehlo_text(self, method_name: str | None = None) -> str:
+        """The program as MLIR text, in which the weights are arguments."""
         _check_method(method_name)
         return _bytecode.to_text(self._program.bytecode)
 
@@ -70,7 +79,7 @@ class StableHLOGraphModule:
     def save(
         self, directory_path: _archive.PathLike, options: StableHLOExportOptions | None = None
     ) -> None:
-        """Writes one file into the folder, which replaces an earlier one atomically."""
+        """Writes `stablehlo.zip` into the folder, and replaces an earlier one atomically."""
         options = options or self._options
         values = (
             self._runner.weight(index)
@@ -85,7 +94,7 @@ class StableHLOGraphModule:
     def load(
         cls, directory_path: _archive.PathLike, weights: Mapping[str, torch.Tensor] | None = None
     ) -> "StableHLOGraphModule":
-        """`weights` replaces saved weights, by their names in the module's `state_dict`."""
+        """Loads a saved folder or file. `weights` replaces saved weights, by `state_dict` name."""
         program, stored = _archive.read(directory_path)
         values = program.complete(stored, weights or {}, spec_of)
         arrays = [to_host(x) if isinstance(x, torch.Tensor) else x for x in values]
@@ -95,7 +104,7 @@ class StableHLOGraphModule:
 def exported_program_to_stablehlo(
     exported_model: ExportedProgram, options: StableHLOExportOptions | None = None
 ) -> StableHLOGraphModule:
-    """Converts the result of `torch.export.export`. Its weights are copied."""
+    """Converts the result of `torch.export.export` to StableHLO. Its weights are copied."""
     if not isinstance(exported_model, ExportedProgram):
         raise TypeError(
             "exported_program_to_stablehlo takes the result of torch.export.export(model, args), "
@@ -103,7 +112,7 @@ def exported_program_to_stablehlo(
         )
     options = options or StableHLOExportOptions()
     args, kwargs = options.override_tracing_arguments, options.override_tracing_kwargs
-    # The program's dtypes were settled when it was traced.
+    # The program's dtypes were fixed when it was exported, and autocast must not change them.
     with torch.autocast("xla", enabled=False), torch.autocast("cpu", enabled=False):
         if args is not None or kwargs is not None:
             module = exported_model.module()
@@ -117,6 +126,7 @@ def save_as_stablehlo(
     stablehlo_dir: _archive.PathLike,
     options: StableHLOExportOptions | None = None,
 ) -> None:
+    """Converts the result of `torch.export.export`, and saves it into `stablehlo_dir`."""
     exported_program_to_stablehlo(exported_model, options).save(stablehlo_dir)
 
 
@@ -126,4 +136,5 @@ def save_torch_model_as_stablehlo(
     path: _archive.PathLike,
     options: StableHLOExportOptions | None = None,
 ) -> None:
+    """Exports a module with the example inputs `args`, converts it, and saves it into `path`."""
     save_as_stablehlo(torch.export.export(torchmodel, args), path, options)

@@ -35,28 +35,22 @@ def _reason(error: Exception) -> str:
     return f"{error.__cause__ or error}".rstrip(".")
 
 
-def _place(node: fx.Node) -> str:
-    frames = re.findall(r'File "(.*)", line (\d+)', node.stack_trace or "")
-    return " at {}:{}".format(*frames[-1]) if frames else ""
-
-
 def unexportable(node: fx.Node, error: Exception) -> str:
-    return f"{node.target}{_place(node)} cannot be exported to StableHLO: {_reason(error)}."
+    frames = re.findall(r'File "(.*)", line (\d+)', node.stack_trace or "")
+    place = " at {}:{}".format(*frames[-1]) if frames else ""
+    return f"{node.target}{place} cannot be exported to StableHLO: {_reason(error)}."
 
 
 def _with_traced_strides(result: Any, traced: Any, operands: Sequence[Any]) -> Any:
-    """Later views were traced against these strides. On the device, the copy records nothing."""
+    """Gives `result` its traced strides, which later views rely on. The copy records no node."""
     if not isinstance(result, torch.Tensor) or not isinstance(traced, torch.Tensor):
         return result
     if result.stride() == traced.stride() or result.shape != traced.shape:
         return result
     if any(share_memory([result, operand]) for operand in tree_leaves(operands)):
         return result
-    return (
-        Layout(tuple(result.shape), Layout.of(traced).strides, result.dtype)
-        .empty("xla")
-        .copy_(result)
-    )
+    layout = Layout(tuple(result.shape), Layout.of(traced).strides, result.dtype)
+    return layout.empty("xla").copy_(result)
 
 
 class _OnDevice(fx.Interpreter):

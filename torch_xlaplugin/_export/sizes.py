@@ -1,4 +1,4 @@
-"""The sizes that a program leaves open, as torch, JAX and a saved program each write them."""
+"""Translates a program's dynamic sizes from torch's symbols to JAX's and to the saved format."""
 
 import functools
 import math
@@ -13,6 +13,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils._sympy.value_ranges import bound_sympy
 
+from torch_xlaplugin._export.arguments import placeholder_values
 from torch_xlaplugin_loader._program import Dimension, Range, Size
 
 _FUNCTIONS: dict[str, Any] = {
@@ -45,7 +46,8 @@ def _evaluate(expression: Any, symbols: dict[Any, Any], functions: dict[str, Any
     name = type(expression).__name__
     if function := functions.get(name):
         return function(*(_evaluate(part, symbols, functions) for part in expression.args))
-    # A size times a scale factor. With a factor such as 1.1, the product would be rounded first.
+    # A size times a scale factor, in integers. That is exact only for a factor such as 0.5 or 1.25:
+    # with 1.1, torch rounds the float product before truncating it.
     if name in ("TruncToInt", "FloorToInt"):
         factor, size = expression.args[0].as_coeff_Mul()
         times, over = Fraction(float(factor)).as_integer_ratio()
@@ -58,14 +60,14 @@ def _expression(size: Any) -> Any:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 
-def is_open(value: Any) -> bool:
-    """Of a traced tensor or number."""
+def is_dynamic(value: Any) -> bool:
+    """Whether a traced number, or the shape of a traced tensor, is symbolic."""
     sizes = value.shape if isinstance(value, torch.Tensor) else [value]
     return any(isinstance(size, torch.SymInt) and size.node.expr.free_symbols for size in sizes)
 
 
 def _is_always_true(condition: Any, ranges: dict[Any, Any]) -> bool:
-    """Strided layers leave conditions such as `size // 2 != 1`, which a range may well meet."""
+    """Whether all sizes in `ranges` satisfy a guard, such as a strided layer's `size // 2 != 1`."""
     # sympy's Min and Max see that 4 * n is less than 8 * n, and those of torch 2.11 do not.
     simplified = condition.replace(
         lambda part: type(part).__name__ in ("Min", "Max"),
@@ -74,10 +76,8 @@ def _is_always_true(condition: Any, ranges: dict[Any, Any]) -> bool:
     if sympy.true in (simplified, bound_sympy(condition, ranges).lower):
         return True
     spans = {symbol: ranges[symbol] for symbol in condition.free_symbols}
-    if (
-        math.prod(float(span.upper) - float(span.lower) + 1 for span in spans.values())
-        > _MAX_TRIED_SIZES
-    ):
+    count = math.prod(float(span.upper) - float(span.lower) + 1 for span in spans.values())
+    if count > _MAX_TRIED_SIZES:
         return False
     grid = np.ix_(*(np.arange(int(span.lower), int(span.upper) + 1) for span in spans.values()))
     try:
@@ -88,8 +88,8 @@ def _is_always_true(condition: Any, ranges: dict[Any, Any]) -> bool:
 
 def refuse_conditions(exported: ExportedProgram) -> None:
     """`Dim.AUTO` and `Dim.DYNAMIC` let a trace hold for only some sizes within their ranges."""
-    values = (node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder"))
-    size: Any = next(n for x in values if torch.is_tensor(x) for n in x.shape if is_open(n))
+    values = placeholder_values(exported).values()
+    size: Any = next(n for x in values if torch.is_tensor(x) for n in x.shape if is_dynamic(n))
     guards = size.node.shape_env.get_nontrivial_guards()
     ranges = size.node.shape_env.var_to_range
     if conditions := [guard for guard in guards if not _is_always_true(guard, ranges)]:
@@ -101,7 +101,7 @@ def refuse_conditions(exported: ExportedProgram) -> None:
 
 
 class Sizes:
-    """Those of the inputs. They are named s0, s1 and so on, since torch's own names vary."""
+    """The inputs' dynamic sizes. They are renamed s0, s1 and so on, since torch's names vary."""
 
     def __init__(self, exported: ExportedProgram, inputs: list[torch.Tensor]) -> None:
         used = (symbol for x in inputs for n in x.shape for symbol in _expression(n).free_symbols)

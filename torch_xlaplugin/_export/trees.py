@@ -26,7 +26,7 @@ def _are_names(names: Any, count: int) -> bool:
 
 
 def _field_names(context: Any, count: int) -> Sequence[Any]:
-    """A class's context is its own affair. Those of dataclasses and transformers hold the names."""
+    """The names in a pytree context, as dataclasses and transformers keep them, or else indices."""
     first: Any = context[0] if isinstance(context, list | tuple) and context else None
     return next((names for names in (context, first) if _are_names(names, count)), range(count))
 

@@ -37,7 +37,7 @@ def _spec(path: Sequence[Any], tensor: torch.Tensor) -> jax.ShapeDtypeStruct:
     if not all(isinstance(size, int) for size in tensor.shape):
         raise NotImplementedError(f"call_jax needs fixed shapes, but {_where(path)} is dynamic.")
     dtype = jax.dtypes.canonicalize_dtype(JAX_DTYPES[tensor.dtype])
-    # Integers are checked as they are narrowed. Floats would lose their precision unseen.
+    # Narrowing an integer is checked for overflow. Narrowing a float would silently lose precision.
     if dtype != JAX_DTYPES[tensor.dtype] and jnp.issubdtype(dtype, jnp.inexact):
         raise TypeError(
             f"call_jax got {_where(path)} in {tensor.dtype}, but JAX's 64-bit types are off. "

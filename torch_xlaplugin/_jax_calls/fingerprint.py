@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-# Their other parameters are derivative rules, which are new objects at each trace and are used up:
-# a gradient is a jaxpr of its own.
+# Only `call_jaxpr` counts for these primitives. Their other parameters are derivative rules, which
+# are new objects at each trace, and do not matter here because a gradient is a jaxpr of its own.
 _WITH_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
 # The jaxprs of jitted functions, `jax.numpy`'s among them, are the same objects at each trace.
@@ -72,7 +72,7 @@ def fingerprint(jaxpr: Any) -> Hashable:
 
 
 def primitives(jaxpr: Any) -> Iterator[str]:
-    """The names of all that the jaxpr calls, at any depth."""
+    """The names of the primitives in the jaxpr, at any depth."""
     for eqn in jaxpr.eqns:
         yield eqn.primitive.name
         for inner in jaxprs_in_params(eqn.params):

@@ -14,15 +14,15 @@ Function = Callable[..., list[Array]]
 
 
 class _Passes(NamedTuple):
-    forward: Traced  # Gives `visible` results, then what the backward pass needs.
+    forward: Traced  # Returns the function's `visible` results, then the residuals.
     visible: int
-    # Takes that, then a gradient for each of the `inexact` results. Or the reason there is none.
+    # Takes the residuals, then a gradient for each `inexact` result. Or else why JAX has none.
     backward: Traced | Exception | None = None
     inexact: Sequence[int] = ()
 
 
 def _with_gradient(function: Function, specs: Sequence[Any], wanted: Sequence[int]) -> _Passes:
-    """Traces the backward pass at once, while closures still hold what the forward pass saw."""
+    """Traces the backward pass too, now, while closures still hold what the forward pass saw."""
     inexact: list[int] = []
     structures: list[Any] = []
 
@@ -44,7 +44,7 @@ def _with_gradient(function: Function, specs: Sequence[Any], wanted: Sequence[in
 
     def backward(*arrays: Array) -> list[Array]:
         pullback = structure.unflatten(arrays[: structure.num_leaves])
-        # A complex gradient of torch's is the conjugate of JAX's.
+        # torch's complex gradients are the conjugates of JAX's.
         found = pullback([_conjugate(array) for array in arrays[structure.num_leaves :]])
         return list(map(_conjugate, found))
 
@@ -62,8 +62,8 @@ def _trace(function: Function, specs: Sequence[Any], wanted: Sequence[int]) -> _
         try:
             return _with_gradient(function, specs, wanted)
         except Exception as error:
-            # If the function itself is at fault, the plain trace says so. If it only has no
-            # gradient, that matters once somebody asks for one.
+            # If the function itself is at fault, the plain trace below raises. If it merely has no
+            # gradient, the error is raised by `backward`.
             failure = error
     plain = Traced(function, specs)
     return _Passes(plain, len(plain.results), failure)

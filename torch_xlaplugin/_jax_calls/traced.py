@@ -28,7 +28,7 @@ from torch_xlaplugin._runtime import client
 _MAX_FINGERPRINTS = 256
 
 _kernels: dict[Hashable, Kernel] = {}
-_uploaded: dict[int, torch.Tensor] = {}  # By the id of a live JAX array, which cannot change.
+_uploaded: dict[int, torch.Tensor] = {}  # By the id of a live JAX array, which is immutable.
 
 # Steps are lowered with 64-bit types on, and JAX's lowering rules read that setting. Behind this
 # primitive, the function is lowered under the setting that it was traced with.
@@ -116,7 +116,7 @@ def _build(closed: Any, x64: bool) -> Kernel:
 
     # What cannot be lowered fails here, at the call, and not with the whole step.
     with jax.enable_x64(x64), jax.default_device(client.device()):
-        # JAX keeps a megabyte for as long as the function that it lowered is alive.
+        # JAX keeps a megabyte while the function that it lowered lives, hence the throwaway lambda.
         lowered = jax.jit(lambda *stored: function(*stored), keep_unused=True).lower(*operands)
     return Kernel(lowered.as_text().encode(), sealed, results)
 
@@ -126,7 +126,7 @@ class Traced:
 
     def __init__(self, function: Callable[..., list[Array]], specs: Sequence[Any]) -> None:
         self._x64 = jax.enable_x64.value
-        # JAX would answer from its cache for a function that it has seen.
+        # A new lambda keeps JAX from reusing its cached trace of `function`.
         self._closed = jax.make_jaxpr(lambda *arrays: function(*arrays))(*specs)
         self.results = self._closed.out_avals
         # The arrays of a closure are operands, so that new values need no new program.

@@ -1,4 +1,4 @@
-"""Tools that show what the device is doing."""
+"""Tools that show what the device is doing: `explain`, counters and metrics, and the profiler."""
 
 from torch_xlaplugin._debug.explanation import explain
 from torch_xlaplugin.debug import metrics, profiler

@@ -25,17 +25,19 @@ _SHORT_COUNTERS = ("CachedCompile", "MarkStep")
 
 
 def counter_names() -> list[str]:
+    """The names of the counters that have been incremented."""
     _executor.finish_compiles()
     return list(_statistics.counters())
 
 
 def counter_value(name: str) -> int | None:
-    """None for a counter that has not moved."""
+    """The value of a counter, or None if it has not been incremented."""
     _executor.finish_compiles()
     return _statistics.counters().get(name)
 
 
 def metric_names() -> list[str]:
+    """The names of the metrics that have samples."""
     _executor.finish_compiles()
     return list(_statistics.metrics())
 
@@ -57,21 +59,25 @@ def executed_fallback_ops() -> list[str]:
 
 
 def clear_counters() -> None:
+    """Resets every counter."""
     _executor.finish_compiles()
     _statistics.clear_counters()
 
 
 def clear_metrics() -> None:
+    """Discards the samples and totals of every metric."""
     _executor.finish_compiles()
     _statistics.clear_metrics()
 
 
 def clear_all() -> None:
+    """Resets every counter and metric."""
     clear_counters()
     clear_metrics()
 
 
 def metrics_report() -> str:
+    """Every metric and counter, as text."""
     _executor.finish_compiles()
     return _report()
 
@@ -79,7 +85,7 @@ def metrics_report() -> str:
 def short_metrics_report(
     counter_names: list[str] | None = None, metric_names: list[str] | None = None
 ) -> str:
-    """The named counters and metrics, or the few that matter most, and every CPU fallback."""
+    """The named counters and metrics, or the main ones, and every CPU fallback, as text."""
     _executor.finish_compiles()
     counters = dict.fromkeys([*(counter_names or _SHORT_COUNTERS), *executed_fallback_ops()])
     return _report(metric_names or _SHORT_METRICS, counters)

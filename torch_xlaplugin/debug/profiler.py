@@ -1,6 +1,6 @@
-"""Traces for XProf, TensorBoard and Perfetto; usually imported as `xp`.
+"""Profiles for XProf, TensorBoard and Perfetto; usually imported as `xp`.
 
-Scopes need nothing more. Captures need the extra `profile`, whose packages load when one is made.
+Taking a profile needs the extra `profile`, whose packages load on first use. Scopes do not need it.
 """
 
 import inspect
@@ -30,28 +30,29 @@ __all__ = [
 
 @_needing_extra("profile")
 def start_trace(log_dir: str | os.PathLike[str]) -> None:
-    """Captures this process until `stop_trace`, or until it ends."""
-    from torch_xlaplugin._debug import local
+    """Profiles this process until `stop_trace`, or until it ends."""
+    from torch_xlaplugin._debug import profiles
 
-    local.start(log_dir)
+    profiles.start(log_dir)
 
 
 @_needing_extra("profile")
 def stop_trace() -> Path:
     """Waits for the steps that have been started, writes the trace, and gives its folder."""
-    from torch_xlaplugin._debug import local
+    from torch_xlaplugin._debug import profiles
 
-    return local.stop()
+    return profiles.stop()
 
 
 @_needing_extra("profile")
 def start_server(
     port: int, only_on_master: bool = True, *, host: str = "127.0.0.1"
 ) -> "Server | None":
-    """Lets `trace`, XProf and TensorBoard capture this process, until the server's `stop()`.
+    """Lets `trace`, XProf and TensorBoard profile this process, until the server's `stop()`.
 
     There is no authentication: whoever can reach `host` and `port` can take a trace. Port 0 picks
-    a free one, which the server's `port` tells.
+    a free one, which is then the server's `port`. With `only_on_master`, only local rank 0
+    listens, and the other ranks get None.
     """
     from torch_xlaplugin._debug import remote
 
@@ -70,7 +71,7 @@ def trace(
     timeout_s: float = 120,
     interval_s: float = 5,
 ) -> Path:
-    """Captures the servers at `service_addr`, "host:port" or several with commas between them.
+    """Profiles the servers at `service_addr`, "host:port" or several with commas between them.
 
     One that does not answer is tried `num_tracing_attempts` times, `interval_s` apart, for at most
     `timeout_s`. Gives the folder of the trace.
