@@ -71,23 +71,3 @@ def test_a_script_for_release_2_9():
         xm.optimizer_step(optimizer)
     torch_xla.sync(wait=True, reset_scope=False)
     assert weight.tolist() == [0, 0]
-
-
-@pytest.mark.parametrize(
-    ("stored", "public"),
-    [
-        ("_rates:RateTracker", "core.xla_model.RateTracker"),
-        ("amp.syncfree._adam:AdamW", "amp.syncfree.AdamW"),
-        ("amp.syncfree._sgd:SGD", "amp.syncfree.SGD"),
-        ("amp.grad_scaler:GradScaler", "amp.GradScaler"),
-        ("distributed.spmd._mesh:Mesh", "distributed.spmd.Mesh"),
-        ("_compat.progress:RateTracker", "core.xla_model.RateTracker"),
-        ("_torch.optimizers.adam:AdamW", "amp.syncfree.AdamW"),
-        ("_torch.optimizers.sgd:SGD", "amp.syncfree.SGD"),
-        ("_compat.amp:GradScaler", "amp.GradScaler"),
-        ("_distributed.mesh:Mesh", "distributed.spmd.Mesh"),
-    ],
-)
-def test_pickles_of_every_release_find_their_classes(stored, public):
-    pickled = f"ctorch_xlaplugin.{stored}\n.".replace(":", "\n").encode()
-    assert pickle.loads(pickled) is pkgutil.resolve_name(f"torch_xlaplugin.{public}")

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.cpu
 
 
 def in_each_way(function):
-    """Its results when compiled, when run at once, and when recorded and then interpreted."""
+    """Its results when compiled, when dispatched eagerly, and when recorded and interpreted."""
 
     def run():
         torch.manual_seed(3)

@@ -13,7 +13,8 @@ _HEAD = """<!-- Written by `make api` from the docstrings. Edit those. -->
 
 `import torch_xlaplugin` registers `torch.device("xla")`. With the distribution in `compat/`
 installed, `torch_xla` and each `torch_xla.X` are the same module objects under another name.
-Signatures follow torch_xla 2.4 and 2.9. [settings.md](settings.md) has the environment variables and the limits.
+Signatures follow torch_xla 2.4 and 2.9.
+[settings.md](settings.md) has the environment variables and the limits.
 """
 # Its functions have the meanings of torch.cuda's, unless they have a docstring.
 LIKE_CUDA = "torch.xla"

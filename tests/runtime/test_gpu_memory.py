@@ -117,18 +117,22 @@ def test_the_pool_keeps_its_memory_and_has_our_limit(driver):
     platform, device = started()
     driver(used=10 * GB, peak=12 * GB, reserved=20 * GB, unclaimed=59 * GB)
     assert (driver("kept"), platform.memory(device)) == (76 * GB, (10 * GB, 12 * GB, 76 * GB))
-    assert [platform.shortage(device, n * GB) for n in (5, 66, 67)] == [None, None, 66 * GB]
+    assert [platform.free_if_too_little(device, n * GB) for n in (5, 66, 67)] == [
+        None,
+        None,
+        66 * GB,
+    ]
     assert driver("depth") == 0
 
 
 def test_memory_that_another_process_holds_is_not_free(driver):
     platform, device = started()
     driver(used=10 * GB, peak=12 * GB, reserved=20 * GB, unclaimed=5 * GB)
-    assert [platform.shortage(device, n * GB) for n in (15, 16)] == [None, 15 * GB]
+    assert [platform.free_if_too_little(device, n * GB) for n in (15, 16)] == [None, 15 * GB]
 
 
 def test_where_jax_has_already_started_its_own_allocator_is_believed(driver, monkeypatch):
     monkeypatch.setattr(cuda.xla_bridge, "backends_are_initialized", lambda: True)
     platform, device = started(bytes_in_use=10 * GB, peak_bytes_in_use=0, bytes_limit=60 * GB)
-    assert [platform.shortage(device, n * GB) for n in (50, 51)] == [None, 50 * GB]
+    assert [platform.free_if_too_little(device, n * GB) for n in (50, 51)] == [None, 50 * GB]
     assert ALLOCATOR not in os.environ and driver("kept") == 0

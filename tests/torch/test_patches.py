@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from private_names import PRIVATE_NAMES
 from support import run_python
 
 import torch_xlaplugin
 from torch_xlaplugin._torch import patches
-from torch_xlaplugin._torch.private_names import PRIVATE_NAMES
 
 PACKAGE = Path(torch_xlaplugin.__file__).parent
 TREES = {file: ast.parse(file.read_bytes()) for file in PACKAGE.rglob("*.py")}
@@ -47,7 +47,7 @@ def test_each_private_name_in_the_source_is_listed():
 def test_each_listed_name_is_in_torch_and_still_used(name):
     pkgutil.resolve_name(name)
     word = name.rpartition(".")[2]
-    assert any(word in file.read_text() for file in TREES if file.name != "private_names.py")
+    assert any(word in file.read_text() for file in TREES)
 
 
 def test_no_other_file_changes_torch():

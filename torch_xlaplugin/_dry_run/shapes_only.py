@@ -57,7 +57,7 @@ class _IntegerPart(RecordedGraph):
         renamed = {~index: ~position for position, index in enumerate(self.taken)}
         self.nodes = [_without_floats(node).reading(renamed) for node in graph.nodes]
         # The last token feeds a flag, so that XLA keeps collectives whose results are unused.
-        flag = Inserted("xla::flag", [], lambda x, _: ([], [(x[0] != 0).any()]), computes=True)
+        flag = Inserted("xla::flag", [], lambda x, _: ([], [(x[0] != 0).any()]))
         self.nodes += [Node(-1, flag, node.results[-1:], []) for node in graph.collectives[-1:]]
 
 
@@ -76,7 +76,7 @@ def _without_floats(node: Node) -> Node:
 
     # A collective passes its token on, which keeps the other collectives in order.
     token = node.operands[:1] if call.name == COLLECTIVE else []
-    zeros_call = Inserted("xla::zeros", [*kept.values()], emit, computes=True)
+    zeros_call = Inserted("xla::zeros", [*kept.values()], emit)
     return Node(node.number, zeros_call, token, [*kept])
 
 

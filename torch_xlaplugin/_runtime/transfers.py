@@ -22,7 +22,11 @@ def _account(time: str, volume: str, kind: events.Kind, start: int, array: np.nd
 
 def _require_room(count: int) -> None:
     """Checks a large upload against the user's memory limit, which not every allocator enforces."""
-    free = client.platform().shortage(client.device(), count) if count >= _LARGE_BYTES else None
+    free = (
+        client.platform().free_if_too_little(client.device(), count)
+        if count >= _LARGE_BYTES
+        else None
+    )
     if free is not None:
         raise MemoryError(f"An upload needs {count:,} bytes, and {free:,} are free.")
 

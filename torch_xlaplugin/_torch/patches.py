@@ -1,7 +1,7 @@
 """Every change that this package makes to torch, each with its reason.
 
-`private_names.py` lists the internals of torch that the package uses. Its one change to Python's
-imports is the finder in `_compat/imports.py`.
+tests/torch/private_names.py lists the internals of torch that the package uses. Its one change to
+Python's imports is the finder in `_compat/imports.py`.
 """
 
 import functools

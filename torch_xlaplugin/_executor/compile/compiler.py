@@ -144,7 +144,7 @@ class Compiler:
             afresh = functools.partial(lower, target, constants, packs)
             executable, retry = retries.after(failure, client.platform(), afresh, chosen)
             self.note_retry(retry)
-            if errors.is_shortage(failure):  # The autotuner may have room another time.
+            if errors.is_out_of_memory(failure):  # The autotuner may have room another time.
                 key = None
         if key:
             with contextlib.suppress(jax.errors.JaxRuntimeError):  # Not all can be serialized.

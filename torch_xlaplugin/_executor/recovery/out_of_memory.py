@@ -34,7 +34,7 @@ def find(needs: Needs | None, released: int = 0) -> MemoryError | None:
     platform, devices = client.platform(), _devices()
     released //= len(devices)
     for device in devices:
-        free = platform.shortage(device, needs.allocated - released, needs.arguments)
+        free = platform.free_if_too_little(device, needs.allocated - released, needs.arguments)
         if free is not None:
             return MemoryError(
                 f"The step needs {needs.allocated:,} bytes beside its inputs, and "
@@ -115,7 +115,7 @@ def results_before(
     is_shared = placements.is_sharded() and world.current().size > 1
     if is_shared or launch.input_errors():
         return {}
-    free = client.platform().shortage(client.device(), sys.maxsize) or sys.maxsize
+    free = client.platform().free_if_too_little(client.device(), sys.maxsize) or sys.maxsize
     end = _failing_node(graph, free * len(_devices()))
     end = min([end, *(node.number for node in graph.collectives)])
     while wanted := _values_before(graph, end, outputs):

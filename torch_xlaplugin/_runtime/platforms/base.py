@@ -123,7 +123,7 @@ class Platform:
             return None
         return Memory(stats["bytes_in_use"], stats["peak_bytes_in_use"], stats["bytes_limit"])
 
-    def shortage(self, device: Any, more: int, held: int = 0) -> int | None:
+    def free_if_too_little(self, device: Any, more: int, held: int = 0) -> int | None:
         """Returns the free bytes if allocating `more` would run out of memory, otherwise None.
 
         At least `held` bytes count as in use, whatever the allocator reports now.

@@ -37,7 +37,7 @@ class Cpu(Platform):
     def dlpack_device(self, device: Any) -> tuple[DLDeviceType, int]:
         return HOST_MEMORY
 
-    def shortage(self, device: Any, more: int, held: int = 0) -> int | None:
+    def free_if_too_little(self, device: Any, more: int, held: int = 0) -> int | None:
         return free_if_short(_host_bytes(), held, more)
 
 

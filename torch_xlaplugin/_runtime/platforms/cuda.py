@@ -144,9 +144,9 @@ class Cuda(Platform):
         pool, limit = self._pools[device]
         return Memory(pool.used(), pool.peak(), limit)
 
-    def shortage(self, device: Any, more: int, held: int = 0) -> int | None:
+    def free_if_too_little(self, device: Any, more: int, held: int = 0) -> int | None:
         if device not in self._pools:
-            return super().shortage(device, more, held)
+            return super().free_if_too_little(device, more, held)
         pool, limit = self._pools[device]
         used = max(pool.used(), held)
         if used + more > (reserved := pool.reserved()):  # Another process may have the rest.

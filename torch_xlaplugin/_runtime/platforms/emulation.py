@@ -77,13 +77,13 @@ class Emulated(Platform):
         self._peak = max(self._peak, used)
         return Memory(used, self._peak, self._limit)
 
-    def shortage(self, device: Any, more: int, held: int = 0) -> int | None:
+    def free_if_too_little(self, device: Any, more: int, held: int = 0) -> int | None:
         if self.is_strict:
             used = max(self.memory(device).used, held)
             if (free := free_if_short(self._limit, used, more)) is not None:
                 return free
             self._peak = max(self._peak, used + more)
-        return CPU.shortage(device, more, held)
+        return CPU.free_if_too_little(device, more, held)
 
 
 class EmulatedCuda(Emulated, cuda.Cuda):

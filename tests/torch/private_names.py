@@ -1,7 +1,7 @@
 """The internals of torch that this package relies on, by what it needs them for.
 
-tests/torch/test_patches.py checks that each exists, and that the source names no other.
-The internals that are replaced are in `patches.py` instead, which checks them at import.
+test_patches.py checks that each exists, and that the source names no other.
+The internals that are replaced are in `_torch/patches.py` instead, which checks them at import.
 """
 
 PRIVATE_NAMES = {
