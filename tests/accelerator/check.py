@@ -31,7 +31,7 @@ TESTS = {
         "accelerator/test_memory.py",
         "accelerator/test_uploads.py",
         "executor/test_failed_steps.py",
-        "executor/test_bundles.py",
+        "executor/test_packed_buffers.py",
         "executor/test_steps.py",
     ],
     "Autocast, optimizers and torch.xla": [

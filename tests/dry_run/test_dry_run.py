@@ -78,7 +78,7 @@ DDP = """
     import os, torch, torch_xla
     import torch.distributed as dist
     import torch.nn.functional as F
-    from torch_xla._executor import compiler
+    from torch_xlaplugin._executor.compile import compiler
 
     class Attend(torch.nn.Linear):
         def forward(self, x):

@@ -12,6 +12,7 @@ from torch_xlaplugin import call_jax, runtime
 from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._jax_calls import traced
 from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
+from torch_xlaplugin._lowering.passes import pipeline
 
 
 def product(x, y, interpret=True, scale=1.0):
@@ -83,6 +84,7 @@ def test_a_step_with_a_compiled_kernel_lowers_for_the_accelerators(platform, kin
         launch = _C.graph_of([call_jax(either, (x,))])
         graph = RecordedGraph(launch)
         with jax.enable_x64(True):
-            step = jax.jit(lambda *inputs: graph.emit(inputs, graph.constants(launch.scalars)))
+            bound = graph.bind(graph.constants(launch.scalars))
+            step = jax.jit(lambda *inputs: pipeline.emit(bound, pipeline.as_inputs(inputs)))
             lowered = step.trace(*graph.inputs).lower(lowering_platforms=(platform,))
     assert re.search(rf"custom_call @\S*({target})", lowered.as_text())

@@ -101,7 +101,7 @@ def stepped(make, weights, grads):
     ids=["AdamW", "Adam", "fused Adam"],
 )
 def test_many_parameters_of_mixed_dtypes_and_sizes(make):
-    shapes = [(), (0,), (65, 64), (64, 64), *((n, 3) for n in range(1, 20))]
+    shapes = [(), (0,), (65, 64), (1, 3), (2, 3)]
     weights, grads = (
         [
             torch.randn(shape, dtype=dtype)

@@ -40,7 +40,7 @@ def names_used(tree):
 def test_each_private_name_in_the_source_is_listed():
     used = {name for tree in TREES.values() for name in names_used(tree) if is_private(name)}
     assert len(used) > 20
-    assert used - LISTED == set()
+    assert used - {name.replace(":", ".") for name in LISTED} == set()
 
 
 @pytest.mark.parametrize("name", sorted(LISTED))
