@@ -13,6 +13,8 @@ BUILD :=
 
 # The folders of `make quick`, which start few processes and load no library.
 CORE := csrc executor compat jax_calls
+SANITIZED := $(CORE:%=tests/%) tests/torch/test_graphs.py \
+	$(patsubst %,tests/lowering/test_%.py,own_cpu_kernels zero_rows)
 
 # The stacks of `make matrix`, each with its own environment in STACKS_FOLDER.
 STACKS := torch2.13 torch2.11 torch2.14
@@ -92,7 +94,7 @@ sweeps:
 	$(MAKE) test ARGS='-m sweep $(ARGS)'
 
 sanitize: $(READY)
-	bash .ci/sanitize $(BIN) $(CORE:%=tests/%) $(ARGS)
+	bash .ci/sanitize $(BIN) $(SANITIZED) $(ARGS)
 
 gpu-compile: setup
 	$(BIN)/python tests/libraries/gpu_architectures.py $(ARGS)
