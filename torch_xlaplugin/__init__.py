@@ -10,10 +10,8 @@ from torch_xlaplugin._dry_run import gpu_compiles as _gpu_compiles
 from torch_xlaplugin._executor.steps import step, sync
 from torch_xlaplugin._integrations import accelerate as _accelerate
 from torch_xlaplugin._jax_calls.call import call_jax
-from torch_xlaplugin._runtime import startup as _startup
 from torch_xlaplugin._torch import registration as _registration
 
-_startup.prepare_heap()
 _registration.register()
 _imports.install({"accelerate": _accelerate.install})
 _output.install()

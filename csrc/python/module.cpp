@@ -13,6 +13,7 @@
 #include "aten/tensors.h"
 #include "cpu/aten_call.h"
 #include "cpu/denormals.h"
+#include "device/working_memory.h"
 #include "python/bindings.h"
 #include "python/signals.h"
 #include "trace/trace.h"
@@ -72,6 +73,10 @@ PYBIND11_MODULE(_C, module) {
   module.def("abandon_at_exit", abandon_at_exit);
   module.def("dtype_of", [](int code) { return static_cast<c10::ScalarType>(code); });
   module.def("code_of", [](c10::ScalarType dtype) { return static_cast<int>(dtype); });
+  module.def("expect_working_memory", expect_working_memory);
+  module.def("await_working_memory", await_working_memory,
+             py::call_guard<py::gil_scoped_release>());
+  module.def("release_working_memory", release_working_memory);
   module.def("count_on", count_on);
   module.def("follow_denormal_mode", follow_denormal_mode);
   module.def("has_denormal_mode", has_denormal_mode);

@@ -1,11 +1,11 @@
 #include "trace/allocator.h"
 
 #include <c10/core/CachingDeviceAllocator.h>
-#include <malloc.h>
 
 #include <atomic>
 
 #include "device/device.h"
+#include "device/working_memory.h"
 #include "trace/trace.h"
 
 namespace xlaplugin {
@@ -43,7 +43,7 @@ struct CellAllocator final : c10::DeviceAllocator {
   }
 
   bool initialized() override { return true; }
-  void emptyCache(c10::MempoolId_t) override { malloc_trim(0); }
+  void emptyCache(c10::MempoolId_t) override { release_working_memory(); }
   void recordStream(const c10::DataPtr&, c10::Stream) override {}
   void resetAccumulatedStats(c10::DeviceIndex) override {}
   void resetPeakStats(c10::DeviceIndex) override { peak_bytes = live_bytes.load(); }

@@ -28,7 +28,6 @@ from torch_xlaplugin._executor.tiering import interpreting, joins
 from torch_xlaplugin._executor.tiering.execution_mode import ExecutionMode
 from torch_xlaplugin._executor.tiering.policy import Policy
 from torch_xlaplugin._runtime import client, errors, placements, transfers
-from torch_xlaplugin._runtime.host_memory import MAX_RETAINED_BYTES, heap
 
 # Enough for recording to overlap running. Each further run in flight would only hold memory.
 _MAX_IN_FLIGHT = 2
@@ -129,7 +128,7 @@ class Executor:
         if program.is_large:
             # The CPU allocates as a run is queued, so two large runs would need twice the memory.
             self.flight.wait()
-            heap.retain(bool(program.needs and program.needs.allocated <= MAX_RETAINED_BYTES))
+            _C.await_working_memory()
         if out_of_memory.find(program.needs, launch.unread_bytes()):
             self.flight.wait()  # The runs in flight hold memory too.
             if error := out_of_memory.find(program.needs, launch.unread_bytes()):

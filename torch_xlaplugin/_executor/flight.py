@@ -1,6 +1,7 @@
 """Runs that have been started and have not finished, and the thread that sees them end."""
 
 import copy
+import ctypes
 import queue
 import threading
 from collections.abc import Collection
@@ -16,7 +17,7 @@ from torch_xlaplugin._executor.compile.programs import Event, Program
 from torch_xlaplugin._executor.recovery import poison
 from torch_xlaplugin._lowering.ir.checks import Check
 from torch_xlaplugin._lowering.platforms.cpu import aten_calls
-from torch_xlaplugin._runtime import errors, host_memory, peers
+from torch_xlaplugin._runtime import errors, peers
 
 # After so long with no run, the memory that CPU runs reuse goes back to the system.
 IDLE_SECONDS = 2
@@ -122,7 +123,7 @@ class Flight:
         try:
             return self._queue.get(timeout=IDLE_SECONDS)
         except queue.Empty:
-            host_memory.heap.release()
+            _C.release_working_memory()
         return self._queue.get()
 
     def _watch(self) -> None:
@@ -177,7 +178,8 @@ class Flight:
         statistics.sample("ExecuteTime", end - begun)
         run.program.runs += 1
         if run.program.runs == _RUNS_BEFORE_TRIM and run.program.is_large:
-            host_memory.trim()  # Returns what the interpreter and the first uploads have freed.
+            # The interpreter and the first uploads have freed memory that malloc still holds.
+            ctypes.CDLL(None).malloc_trim(0)
         if events.listeners:
             events.publish(
                 Event(events.Kind.RUN, begun, end, program=run.program, sites=run.launch.sites)

@@ -7,20 +7,9 @@ from collections.abc import Iterator
 import jax
 
 from torch_xlaplugin._base import settings, threads
-from torch_xlaplugin._runtime import host_memory, platforms
+from torch_xlaplugin._runtime import platforms
 
 VISIBLE_GPUS = "jax_cuda_visible_devices"
-
-
-def _will_use_host(asked: platforms.Platform | None) -> bool:
-    candidates = [asked] if asked else [each for each in platforms.ALL if each.is_present()]
-    return all(each.is_host for each in candidates)
-
-
-def prepare_heap() -> None:
-    """Runs on import, since XLA's threads would reuse any malloc arena made before they start."""
-    if _will_use_host(platforms.named(settings.text("PJRT_DEVICE"))):
-        host_memory.heap.share()
 
 
 @contextlib.contextmanager
@@ -39,7 +28,8 @@ def configured(platform: platforms.Platform | None, one_gpu: bool) -> Iterator[N
         jax.config.update(name, value)
     # XLA sizes its thread pool by this variable. It is unset afterwards, so children do not inherit
     # it. A GPU's compiler is left all the cores, although torchrun gives each rank one thread.
-    if is_ours := _will_use_host(platform) and not settings.text("PJRT_NPROC"):
+    candidates = [platform] if platform else [each for each in platforms.ALL if each.is_present()]
+    if is_ours := all(each.is_host for each in candidates) and not settings.text("PJRT_NPROC"):
         os.environ["PJRT_NPROC"] = str(threads.count())
     try:
         yield

@@ -29,7 +29,7 @@ from torch_xlaplugin._lowering import numerics, packing, selection
 from torch_xlaplugin._lowering.ir.call import Scalars
 from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
 from torch_xlaplugin._lowering.passes import pipeline
-from torch_xlaplugin._runtime import client, errors, host_memory
+from torch_xlaplugin._runtime import client, errors
 from torch_xlaplugin._runtime.platforms.base import Options
 
 _THREAD = "xla-compile"
@@ -152,7 +152,7 @@ class Compiler:
                 self.disk_cache.store(key, pickle.dumps(entry))
         if len(target.graph.nodes) >= _MIN_NODES_TO_TRIM:
             # The compiler's threads free hundreds of megabytes, which malloc would keep for them.
-            host_memory.trim()
+            ctypes.CDLL(None).malloc_trim(0)
         statistics.sample("CompileTime", time.perf_counter_ns() - begun)
         statistics.count("UncachedCompile")
         return executable

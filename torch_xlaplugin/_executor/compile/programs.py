@@ -86,6 +86,7 @@ class Program:
         self.change: recompiles.Change | None = None  # How it differs from the nearest earlier one.
 
         self.runs = 0
+        self.is_large = False  # Whether each run allocates much of the host's memory.
         self.executable: Compiled | None = None  # Set just before its first run.
         packed = [indices for indices, _ in self._packs]
         self.compiled = builds.start(target, self.constants, packed, seen is not None)
@@ -98,11 +99,14 @@ class Program:
     def footprint(self) -> int | None:
         return sum(self.needs) if self.needs else None
 
-    @functools.cached_property
-    def is_large(self) -> bool:
-        """Whether each run allocates much of the host's memory."""
-        is_host = client.platform().is_host
-        return bool(is_host and self.needs and self.needs.allocated > _LARGE_BYTES)
+    def prepare(self, executable: Compiled) -> None:
+        """Precedes the first run. On the CPU, it has each run's memory kept for the next."""
+        if client.platform().is_host and self.needs:
+            fresh = (self.graph.values[v] for v in self.graph.outputs[len(self.graph.donated) :])
+            sizes = [x.size * x.dtype.itemsize for x in fresh]
+            _C.expect_working_memory(self.needs.temporaries, sizes)
+            self.is_large = self.needs.allocated > _LARGE_BYTES
+        self.executable = executable
 
     def lower(self, guarded: bool = True) -> Lowered:
         return compiler.lower(self.target, self.constants, [i for i, _ in self._packs], guarded)
@@ -193,7 +197,7 @@ class ProgramCache:
                 raise
             del self.entries[key]
             raise RefusedError from error
-        program.executable = executable
+        program.prepare(executable)
         if begun:
             events.emit(events.Kind.COMPILE, begun, program=program)
         return program, executable

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import torch
 from jax import Array, ShapeDtypeStruct
@@ -19,10 +20,12 @@ _MIN_WORK_FOR_ATEN = 1 << 19
 _MIN_WORK_FOR_A_THREAD = 1 << 21
 
 _MAX_SMALL_MATRIX = 1 << 14
+_MIN_SMALL_WORK = 1 << 13  # Below this XLA compiles a loop of its own.
 _MAX_THIN_ROWS = 8
 _MIN_SIDE_TO_SKIP = 64  # Below this, finding zero rows costs as much as multiplying them.
 
 _OWN = torch.ops.xlaplugin
+_SMALL_MATMUL = kernels.handler("small_matmul")
 
 
 def _is_thin(a: Array) -> bool:
@@ -39,6 +42,21 @@ def _kernel(a: Array, b: Array) -> Any:
     is_wide = min(*a.shape, b.shape[1]) >= _MIN_SIDE_TO_SKIP
     may_skip = is_wide and kernels.matmul_dtype(a.dtype) == jnp.float32
     return _OWN.skipping_matmul.default if may_skip else aten.mm.out
+
+
+def _is_small(a: Array, b: Array, **_: Any) -> bool:
+    """Whether all three matrices fit the nearest caches."""
+    if not (a.ndim == b.ndim == 2 and widened(a.dtype) == jnp.float32):
+        return False
+    rows, columns = a.shape[0], b.shape[1]
+    fit = max(a.size, b.size, rows * columns) <= _MAX_SMALL_MATRIX
+    return fit and 1 not in (rows, columns) and a.size * columns >= _MIN_SMALL_WORK
+
+
+@replaces(wide_matmul, "cpu", "small_matmul", when=_is_small)
+def _small(a: Array, b: Array, **_: Any) -> Array:
+    like = ShapeDtypeStruct((len(a), b.shape[1]), jnp.float32)
+    return jax.ffi.ffi_call(_SMALL_MATMUL, like)(cast(a, jnp.float32), cast(b, jnp.float32))
 
 
 def _is_large(a: Array, b: Array, **_: Any) -> bool:
