@@ -177,6 +177,22 @@ def test_small_products(rows, inner, columns, dtype):
     assert_like_eager(lambda x, w: (x @ w.T, w @ x.T.contiguous()), x, weight, rtol=0, atol=0)
 
 
+def test_a_long_chain_is_not_computed_anew_for_each_reader():
+    def chain(length):
+        state, weight = torch.linspace(-1, 1, 64).view(8, 8), torch.eye(8).flip(0) / 8
+
+        def run(state, weight):
+            for _ in range(length):
+                state = state * 0.5 + state @ weight
+            return state
+
+        assert_like_eager(run, state, weight, rtol=0, atol=0)
+        *_, program = executor.programs.entries.values()
+        return program.compiled.result().as_text().count(" multiply(")
+
+    assert chain(60) <= 4 * chain(20)
+
+
 def test_a_scalers_verdict_is_not_worked_out_again_in_each_parameters_kernel():
     params = [torch.ones(size).to(XLA).requires_grad_() for size in range(2, 32)]
     optimizer, scaler = syncfree.AdamW(params), GradScaler()

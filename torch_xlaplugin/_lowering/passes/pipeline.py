@@ -14,6 +14,7 @@ from torch_xlaplugin._lowering.ir.graph import Emitted, Graph
 from torch_xlaplugin._lowering.ir.printing import graph_text
 from torch_xlaplugin._lowering.passes import loops
 from torch_xlaplugin._lowering.passes.checkpoint_barriers import insert_checkpoint_barriers
+from torch_xlaplugin._lowering.passes.long_chains import store_long_chains
 from torch_xlaplugin._lowering.passes.manual_sharding import isolate_manual_sharding
 from torch_xlaplugin._lowering.passes.partial_writes import stop_partial_writes
 from torch_xlaplugin._lowering.passes.repeated_views import merge_repeated_views
@@ -35,6 +36,7 @@ PASSES: tuple[Pass, ...] = (
     isolate_manual_sharding,
     stop_partial_writes,
     roll_loops,  # Nodes that earlier passes have made are unique, so they stay out of loops.
+    store_long_chains,
     guard_rounding,
 )
 

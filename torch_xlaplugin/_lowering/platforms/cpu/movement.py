@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 import jax
-from jax import Array, ShapeDtypeStruct
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct, lax
 
 from torch_xlaplugin._lowering import packing
 from torch_xlaplugin._lowering.barrier import barrier
+from torch_xlaplugin._lowering.passes import long_chains
 from torch_xlaplugin._lowering.platforms.cpu import kernels
 from torch_xlaplugin._lowering.selection import replaces
 
@@ -35,3 +37,9 @@ def _split(x: Array, *, shapes: Sequence[Sequence[int]]) -> Sequence[Array]:
 def _join(*arrays: Array) -> Array:
     like = ShapeDtypeStruct([sum(x.size for x in arrays)], arrays[0].dtype)
     return jax.ffi.ffi_call(_REGROUP, like)(*arrays)
+
+
+@replaces(long_chains.stored, "cpu", "stored_chains")
+def _stored(x: Array) -> Array:
+    """XLA:CPU never duplicates a division, and `numerics.py` keeps it from folding this one."""
+    return lax.div(x, jnp.ones_like(x))
