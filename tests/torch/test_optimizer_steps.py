@@ -2,7 +2,7 @@ import functools
 
 import pytest
 import torch
-from support import XLA, assert_close, assert_like_eager, samples, twins
+from support import XLA, assert_close, assert_like_eager, latest_program, samples, twins
 
 import torch_xlaplugin
 from torch_xlaplugin.debug import metrics
@@ -91,6 +91,7 @@ def stepped(make, weights, grads):
     return weights, optimizer.state_dict()["state"]
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     "make",
     [
@@ -100,8 +101,8 @@ def stepped(make, weights, grads):
     ],
     ids=["AdamW", "Adam", "fused Adam"],
 )
-def test_many_parameters_of_mixed_dtypes_and_sizes(make):
-    shapes = [(), (0,), (65, 64), (1, 3), (2, 3)]
+def test_many_small_parameters_step_together(make):
+    shapes = [(), (0,), (65, 64), (64, 64), *((n, 3) for n in range(1, 20))]
     weights, grads = (
         [
             torch.randn(shape, dtype=dtype)
@@ -111,6 +112,8 @@ def test_many_parameters_of_mixed_dtypes_and_sizes(make):
         for _ in range(2)
     )
     assert_like_eager(functools.partial(stepped, make), weights, grads)
+    # In each dtype, one for the empty parameter, one for each past 16 KB, and one for the rest.
+    assert latest_program().count("call @_adam_step") == (1 + 1 + 1) + (1 + 2 + 1)
 
 
 @pytest.mark.parametrize("count", [torch.tensor(4.0).double(), torch.tensor([4.0])])

@@ -43,7 +43,7 @@ emulated: dict[str, Target] = {}
 # The names that turn each platform's lowerings off.
 NAMES: dict[str, set[str]] = {}
 # Released names of lowerings that no longer exist. A script may still turn them off.
-_RETIRED = """batch_norm_backward in_place_write int8_matmul joined_parameters layer_norm_backward
+_RETIRED = """batch_norm_backward in_place_write int8_matmul layer_norm_backward
 pointwise_convolution short_attention winograd_convolution"""
 
 _portable = ContextVar("portable", default=False)

@@ -10,6 +10,7 @@ from jax import Array, lax
 from torch_xlaplugin._lowering import packing
 from torch_xlaplugin._lowering.barrier import barrier
 from torch_xlaplugin._lowering.frontend.registry import Scalar, aten, infers, lowers
+from torch_xlaplugin._lowering.ops import _small_tensors
 from torch_xlaplugin._lowering.ops._common import Maybe
 from torch_xlaplugin._lowering.ops.arithmetic import lerp
 from torch_xlaplugin._lowering.selection import replaceable
@@ -108,12 +109,13 @@ def _register_adam(operator: Any, decoupled: bool) -> None:
             """The barrier keeps each GPU thread from computing these again in float64."""
             return packing.elements(lax.optimization_barrier(numbers.astype(dtype)))
 
-        rows = []
         tensors = zip(params, grads, means, squares, *[peaks] * amsgrad, strict=True)
-        for i, row in enumerate(tensors):
-            each = rounded(row[0].dtype)
-            own = each[i], each[i + len(params)]
-            rows.append(_adam_step(row, own, each[-len(shared) :], decoupled, maximize))
+        items: list[_small_tensors.Item] = [
+            (row, rounded(row[0].dtype)[i : 2 * len(params) : len(params)])
+            for i, row in enumerate(tensors)
+        ]
+        step = functools.partial(_adam_step, decoupled=decoupled, maximize=maximize)
+        rows = _small_tensors.each(step, items, lambda dtype: rounded(dtype)[-len(shared) :])
         new = [list(column) for column in zip(*rows, strict=True)]
         return (
             _unless(skipped, params, new[0]),

@@ -1,13 +1,16 @@
-"""A barrier that XLA:CPU cannot remove, and copies that spare it a kernel for each offset."""
+"""Barriers and copies that keep XLA:CPU's kernels few and short."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from torch_xlaplugin._lowering import packing
 from torch_xlaplugin._lowering.barrier import barrier
+from torch_xlaplugin._lowering.ops import _small_tensors
 from torch_xlaplugin._lowering.passes import long_chains
 from torch_xlaplugin._lowering.platforms.cpu import kernels
 from torch_xlaplugin._lowering.selection import replaces
@@ -43,3 +46,22 @@ def _join(*arrays: Array) -> Array:
 def _stored(x: Array) -> Array:
     """XLA:CPU never duplicates a division, and `numerics.py` keeps it from folding this one."""
     return lax.div(x, jnp.ones_like(x))
+
+
+@replaces(_small_tensors.on_each, "cpu", "joined_parameters")
+def _joined(*operands: Array, function: _small_tensors.Function, tree: Any) -> list[Array]:
+    """XLA:CPU compiles a kernel for each result. Joined end to end, small tensors share theirs.
+
+    A GPU would need more kernels to split the results again.
+    """
+    items, shared = jax.tree.unflatten(tree, operands)
+    firsts = [tensors[0] for tensors, _ in items]
+    owners = np.arange(len(items), dtype=np.min_scalar_type(len(items)))
+    owners = owners.repeat([x.size for x in firsts])
+    tensors, numbers = (
+        [packing.join(*column) for column in zip(*rows, strict=True)]
+        for rows in zip(*items, strict=True)
+    )
+    results = function(tensors, [each[owners] for each in numbers], shared)
+    parts = (packing.split(result, shapes=[x.shape for x in firsts]) for result in results)
+    return [result for row in zip(*parts, strict=True) for result in row]
