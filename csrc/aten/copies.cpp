@@ -67,8 +67,9 @@ void upload(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
   int64_t start_ns = now_ns();
   size_t nbytes = to.nbytes();
   int32_t placement = placement_of(to);
-  bool starts_now = !interprets() && !is_tracing() &&
-                    (placement || (nbytes >= kLargeBytes && !step_trace().sharded));
+  bool stays = interprets() && !is_accelerator;
+  bool starts_now =
+      !stays && !is_tracing() && (placement || (nbytes >= kLargeBytes && !step_trace().sharded));
   bool is_large = starts_now && nbytes >= kLargeBytes;
   c10::intrusive_ptr<Data> data;
   if (is_large && non_blocking && !current_stand_ins()) data = borrow_pinned(to, from);
@@ -80,7 +81,7 @@ void upload(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
     note_pinned(data, from);
     set_bounds({data, 0}, {});  // Each replay has other values.
   }
-  data->counted = interprets();
+  data->counted = stays;
   if (data->counted) {
     sample(time, now_ns() - start_ns);
     sample(volume, static_cast<int64_t>(nbytes));

@@ -1,5 +1,6 @@
 #include "aten/eager_dispatch.h"
 
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 
 #include "aten/host.h"
@@ -31,7 +32,8 @@ class CpuViews {
     }
     // Eager would not get this far if a check is going to fail, and backward kernels trust indices.
     if ((writes || has_indices) && step_trace().late_checks()) return false;
-    if (has_indices && runs_in_flight && !has_waited) return false;
+    bool may_wait = !is_accelerator || logged.phase != Phase::kForward;
+    if (has_indices && may_wait && runs_in_flight && !has_waited) return false;
 
     segment_ = step_trace().segment;
     for (const at::Tensor* operand : operands_) {
@@ -161,11 +163,29 @@ at::Tensor adopt(at::Tensor result, Adopted& adopted) {
   return tensor;
 }
 
+// An accelerator leaves a call to the host only if it is small and all that it reads is there.
+bool suits_the_host(Entry& entry, const Arguments& arguments) {
+  {
+    std::lock_guard lock(trace_mutex());
+    for (const at::Tensor* operand : arguments.operands) {
+      const Value& value = checked_cell(*operand).value;
+      if (value && !(value.data() && value.data()->host)) return false;
+    }
+    if (entry.is_small) return *entry.is_small;
+  }
+  bool is_small = is_likely_small(*entry.description);
+  std::lock_guard lock(trace_mutex());
+  return *(entry.is_small = is_small);
+}
+
 }  // namespace
 
 bool interprets() {
   Execution execution = execution_mode.load(std::memory_order_relaxed);
-  return execution != Execution::kCompile && !is_tracing() && !has_own_step();
+  if (execution == Execution::kCompile || is_tracing() || has_own_step()) return false;
+  // These flags promise equal results for equal operands, which two processors cannot give.
+  const at::Context& flags = at::globalContext();
+  return !is_accelerator || !(flags.deterministicAlgorithms() || flags.deterministicCuDNN());
 }
 
 bool dispatch_eagerly(const std::shared_ptr<Entry>& entry, const Arguments& arguments, Stack* stack,
@@ -181,6 +201,7 @@ bool dispatch_eagerly(const std::shared_ptr<Entry>& entry, const Arguments& argu
   // torch finds the results of an operator that has no Meta kernel with `zeros_like(a_fake)`.
   auto is_fake = [](const at::Tensor* x) { return x->storage().device_type() != kXla; };
   if (!call.may_run() || std::ranges::any_of(arguments.operands, is_fake)) return false;
+  if (is_accelerator && !suits_the_host(*entry, arguments)) return false;
   OpLog::Call logged{entry, arguments.scalars, {}, {}, 0, {}};
   CpuViews views(call, arguments);
   std::optional<OnHost> on_host(std::in_place);
@@ -192,6 +213,7 @@ bool dispatch_eagerly(const std::shared_ptr<Entry>& entry, const Arguments& argu
       logged.phase = phase();
       if (views.bind(logged, waited_ns > 0)) break;
     }
+    if (is_accelerator) return false;
     if (!host::bring_to_host(arguments.operands)) {
       // Only a program keeps the state that a failed step would overwrite.
       std::lock_guard lock(trace_mutex());
@@ -208,6 +230,7 @@ bool dispatch_eagerly(const std::shared_ptr<Entry>& entry, const Arguments& argu
   int64_t kernel_start = now_ns();
   if (!call.run(results, [&] { return draw_seed(arguments.generator); })) return false;
   int64_t end_ns = now_ns();
+  if (static auto& calls = counter("CallOnHost"); is_accelerator) ++calls;
 
   Adopted adopted;
   for (size_t i = 0; i < results.size(); ++i) {
@@ -283,7 +306,7 @@ bool share_eagerly(const at::Tensor& to, const at::Tensor& from) {
 
 std::optional<at::Tensor> read_eagerly(const at::Tensor& tensor) {
   static Metric &time = metric("TransferFromDeviceTime"), &volume = metric("InboundData");
-  if (!interprets() || runs_in_flight || is_watched) return std::nullopt;
+  if (!interprets() || (!is_accelerator && (runs_in_flight || is_watched))) return std::nullopt;
   int64_t start_ns = now_ns();
   at::Tensor cpu_view;
   std::shared_ptr<OpLog> ended;
@@ -296,14 +319,18 @@ std::optional<at::Tensor> read_eagerly(const at::Tensor& tensor) {
     if (!bytes) return std::nullopt;
     cpu_view = tensor_over(*bytes, geometry_of(tensor));
     if (cell.value.data()->segment == step_trace().segment) {
-      if (!step_trace().cells.empty()) return std::nullopt;  // The read is a cut.
-      ended = end_segment(/*wanted=*/false);
-      ++eager_reads;
+      if (step_trace().cells.empty()) {
+        ended = end_segment(/*wanted=*/false);
+        ++eager_reads;
+      } else if (!is_accelerator) {
+        return std::nullopt;  // The read is a cut, as it will be once these calls are recorded.
+      }
     }
   }
-  int64_t end_ns = now_ns();
-  sample(time, end_ns - start_ns, end_ns);
-  sample(volume, static_cast<int64_t>(tensor.nbytes()), end_ns);
+  if (int64_t end_ns = now_ns(); !is_accelerator) {
+    sample(time, end_ns - start_ns, end_ns);
+    sample(volume, static_cast<int64_t>(tensor.nbytes()), end_ns);
+  }
   if (ended) host::segment_ended(std::move(ended));
   return cpu_view;
 }

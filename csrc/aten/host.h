@@ -30,7 +30,7 @@ std::shared_ptr<const Plan> plan(const std::shared_ptr<const Description>& call,
 // Runs a Python kernel in place of `op`.
 void rewrite(const PyRef& kernel, const c10::OperatorHandle& op, std::vector<c10::IValue>* stack);
 
-// Moves a snapshot to the device now.
+// Moves a snapshot to the device now, unless it is likely to need padding first.
 void upload(Data& data, int32_t placement);
 
 // The value of `whole`, which covers a cell of its own, as a contiguous CPU tensor. The result may

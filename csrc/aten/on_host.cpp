@@ -33,7 +33,8 @@ void hold(Data& data, at::Tensor tensor) {
   data.sizes.assign(tensor.sizes().begin(), tensor.sizes().end());
   data.strides.assign(tensor.strides().begin(), tensor.strides().end());
   data.host = tensor.storage();
-  data.owned = data.counted = true;
+  data.owned = true;
+  data.counted = !is_accelerator;
 }
 
 c10::intrusive_ptr<Data> data_of(at::Tensor tensor) {

@@ -233,8 +233,7 @@ std::optional<Graph> OpLog::retrace(
   if (wanted.empty()) {
     empty_cells.drop_those_that_died();
     std::lock_guard lock(trace_mutex());
-    std::vector<Graph> graphs = cut_step(/*may_split=*/false);
-    return graphs.empty() ? std::nullopt : std::optional(std::move(graphs[0]));
+    return cut_step(/*may_split=*/false);
   }
   std::vector<Value> values;
   for (const auto& [cell, like] : wanted) {

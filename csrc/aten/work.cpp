@@ -2,10 +2,15 @@
 
 #include <c10/util/accumulate.h>
 
+#include "aten/on_host.h"
+#include "aten/pieces.h"
+#include "aten/tensors.h"
+
 namespace xlaplugin {
 namespace {
 
 constexpr int64_t kCallNs = 4000;  // The cost of the smallest call.
+constexpr int64_t kMaxSmallNs = 200'000;
 
 // Roughly the rates of two cores. Only the ratio to `cost_ns` in `tiering/policy.py` matters.
 constexpr double kBytesPerNs = 10, kMultiplyAddsPerNs = 40;
@@ -44,6 +49,49 @@ int64_t estimated_ns(const Description& call, c10::ArrayRef<Layout> results) {
   }
   double arithmetic = multiply_adds(name, call.operands, results);
   return kCallNs + std::min(bytes / kBytesPerNs + arithmetic / kMultiplyAddsPerNs, 1e12);
+}
+
+int64_t sized_work_ns(const Signature& node) {
+  if (node.plan) return node.plan->work_ns - kCallNs + 1;
+  Layout view = layouts_of(node).first;
+  return 1 + elements(view) * c10::elementSize(view.dtype) / (4 * kBytesPerNs);
+}
+
+bool is_small(const Description& call, c10::ArrayRef<Layout> results) {
+  auto is_large = [](const Layout& x) {
+    return elements(x) * c10::elementSize(x.dtype) >= kLargeBytes;
+  };
+  // cuDNN's backward pass cannot use what another kernel has saved.
+  if (call.op.operator_name().name.starts_with("aten::_scaled_dot_product") &&
+      c10::isReducedFloatingType(call.operands.at(0).dtype)) {
+    return false;
+  }
+  return std::ranges::none_of(call.operands, is_large) && std::ranges::none_of(results, is_large) &&
+         estimated_ns(call, results) <= kMaxSmallNs;
+}
+
+bool is_likely_small(const Description& call) {
+  if (!is_small(call, {})) return false;
+  OnHost on_host;
+  std::vector<at::Tensor> operands;
+  for (const Layout& x : call.operands) {
+    operands.push_back(at::detail::empty_strided_meta(x.sizes, x.strides, x.dtype));
+  }
+  std::vector<Layout> results;
+  try {
+    Stack stack = call.arguments(operands, call.first_scalars, c10::kMeta);
+    call.op.callBoxed(stack);
+    for (const at::Tensor& x : fresh_results(call.op.schema(), stack)) {
+      if (x.defined()) results.push_back(layout_of(x));
+    }
+    for (size_t i = 0; i < operands.size(); ++i) {
+      if (operands[i].sizes() != call.operands[i].sizes) results.push_back(layout_of(operands[i]));
+    }
+  } catch (const std::exception&) {
+    // The result's size depends on values, or the arguments are bad and the kernel will say so.
+    results.assign(call.operands.begin(), call.operands.begin() + !call.operands.empty());
+  }
+  return is_small(call, results);
 }
 
 }  // namespace xlaplugin

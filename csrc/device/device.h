@@ -15,9 +15,8 @@ inline c10::Device xla_device() { return {kXla, 0}; }
 // Whether this thread is capturing a graph: see aten/replay.h.
 inline thread_local bool is_capturing_graph = false;
 
-// Set on an accelerator. On the CPU, eager decomposes attention with dropout, and scripts may count
-// on the second derivative that it then has.
-inline std::atomic<bool> fuses_attention_dropout = false;
+// Whether the device has memory and cores of its own, so that the host takes only small work.
+inline std::atomic<bool> is_accelerator = false;
 
 // guard.cpp
 void check_device(c10::Device device);

@@ -5,17 +5,12 @@
 #include "aten/description.h"
 #include "aten/host.h"
 #include "aten/on_host.h"
+#include "aten/pieces.h"
 
 namespace xlaplugin {
 namespace {
 
 using Tensors = c10::SmallVector<at::Tensor, 4>;
-
-struct Instruction {
-  const std::shared_ptr<const Signature>& signature;
-  c10::ArrayRef<int32_t> operands;
-  c10::ArrayRef<int64_t> scalars;
-};
 
 at::Tensor empty(c10::ScalarType dtype, c10::IntArrayRef sizes) {
   return at::detail::empty_cpu(sizes, dtype);
@@ -24,22 +19,11 @@ at::Tensor empty(c10::ScalarType dtype, c10::IntArrayRef sizes) {
 // Memory that a kernel may write to.
 at::Tensor own(at::Tensor tensor) { return is_sole_owner(tensor) ? tensor : tensor.clone(); }
 
-// Reads one of the layouts in the `access` of a signature. See `signature_of` in trace/cell.cpp.
-Layout next_layout(const int64_t*& word) {
-  auto dtype = static_cast<c10::ScalarType>(*word++);
-  const int64_t* sizes = word + 1;
-  const int64_t* strides = sizes + *word;
-  word = strides + *word;
-  return {dtype, {sizes, strides}, {strides, word}};
-}
-
 at::Tensor access(const Instruction& node, Tensors operands) {
   const Key& words = node.signature->access;
   if (words[0] == kRestore || words[0] == kEither) return std::move(operands[0]);
-  const int64_t* word = words.data() + 4;
-  Layout view = next_layout(word);
+  auto [view, layout] = layouts_of(*node.signature);
   if (words[0] == kBlank) return empty(view.dtype, view.sizes).zero_();
-  Layout layout = next_layout(word);
   at::Tensor base = laid_out(operands[0], layout);
   operands[0].reset();
   if (words[0] == kWrite) base = own(std::move(base));
@@ -120,27 +104,18 @@ class Interpreter {
  public:
   Interpreter(const Graph& graph, bool may_compile)
       : graph_(graph), may_compile_(may_compile), inputs_(graph.inputs.size()) {
-    const int32_t* word = graph.key.data() + 1;
-    const int64_t* scalar = graph.scalars.data();
-    size_t values = 0;
-    for (const auto& signature : graph.signatures) {
+    Decoded decoded(graph);
+    for (const auto& [signature, operands, scalars] : decoded.nodes) {
       const Plan* plan = signature->plan.get();
-      int64_t kind = plan ? -1 : signature->access[0];
-      size_t operands = plan ? plan->reads.size() : kind == kEither ? 2 : kind;
-      size_t scalars = plan ? plan->description->first_scalars.size() + plan->random
-                            : kind == kRead || kind == kWrite;
       // With no failure, a restore wants neither its flag nor the earlier value.
-      size_t skips = kind == kRestore ? 2 : 0;
-      nodes_.push_back({signature, {word + 1 + skips, operands - skips}, {scalar, scalars}});
-      word += 1 + operands;
-      scalar += scalars;
-      values += signature->results;
+      bool restores = !plan && signature->access[0] == kRestore;
+      nodes_.push_back({signature, operands.slice(restores ? 2 : 0), scalars});
       if (signature->effects ||
           (plan && (!plan->has_all_operands || plan->description->may_decline())))
         may_fail_ = nodes_.size();
     }
-    outputs_ = {word + 1, static_cast<size_t>(*word)};
-    values_.resize(values);
+    outputs_ = decoded.outputs;
+    values_.resize(decoded.values);
     for (const Instruction& node : nodes_) {
       for (int32_t operand : node.operands) ++slot(operand).uses;
     }

@@ -31,8 +31,9 @@ int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& v
                        : query.sym_size(1) == key.sym_size(1));
   };
   bool masked = mask && mask->defined();
-  bool dropout_fits = dropout == 0 || (xlaplugin::fuses_attention_dropout && dropout > 0 &&
-                                       dropout < 1 && query.element_size() == 2);
+  // On the CPU, scripts may count on the second derivative that eager's decomposition has.
+  bool dropout_fits = dropout == 0 || (xlaplugin::is_accelerator && dropout > 0 && dropout < 1 &&
+                                       query.element_size() == 2);
   bool fused =
       globalContext().userEnabledOverrideableSDP() && dropout_fits && query.is_floating_point() &&
       fits(query) && fits(key) && fits(value) && heads_fit() &&

@@ -230,8 +230,12 @@ static void set_host(Data& data, const py::array& array) {
 bool view_buffer(Data& data) {
   if (data.is_poisoned()) return false;
   if (data.host || !data.buffer) return true;
-  auto array = py::array::ensure(buffer_of(data), py::array::c_style);
-  if (!array || data.dtype == c10::ScalarType::Undefined) return false;
+  py::object buffer = buffer_of(data);
+  if (is_accelerator || !data.padded.empty()) {
+    buffer = bridge.attr("fetch_alone")(buffer, tuple_of(data.sizes));
+  }
+  auto array = py::array::ensure(buffer, py::array::c_style);
+  if (!array) return false;
   set_host(data, array);
   return true;
 }
@@ -302,6 +306,7 @@ void rewrite(const PyRef& kernel, const c10::OperatorHandle& op, torch::jit::Sta
 
 void upload(Data& data, int32_t placement) {
   in_python([&] {
+    if (!placement && bridge.attr("will_be_padded")(tuple_of(data.sizes)).cast<bool>()) return;
     data.buffer = keep(bridge.attr("upload")(snapshot_of(data), placement));
     data.host = {};  // No other thread has seen it yet.
   });
@@ -337,7 +342,7 @@ at::Tensor evaluate(Graph& graph) {
   for (auto& data : graph.inputs) {
     bool is_at_hand = in_python([&] {
       if (!data->host) {
-        if (!data->buffer || data->dtype == c10::ScalarType::Undefined) return false;
+        if (!data->buffer) return false;
         bridge.attr("settle")();
         if (data->is_poisoned()) return false;
         py::object array = bridge.attr("fetch_alone")(buffer_of(*data), tuple_of(data->sizes));

@@ -5,7 +5,9 @@
 
 #include "aten/eager_dispatch.h"
 #include "aten/on_host.h"
+#include "aten/pieces.h"
 #include "aten/tensors.h"
+#include "aten/work.h"
 #include "interpreter/interpreter.h"
 #include "python/bindings.h"
 
@@ -33,8 +35,33 @@ void drop_host(Data& data) {
   std::swap(dropped, data.host);
 }
 
-py::object argument(Data& data) {
+// The shapes in which a bucket's program takes its inputs and gives its outputs. Empty if exact.
+struct Padding {
+  std::vector<std::vector<int64_t>> inputs, outputs;
+};
+
+py::object resized(const py::object& array, const Data& data, c10::IntArrayRef padded) {
+  auto as_tuple = [](c10::IntArrayRef ints) { return py::tuple(py::cast(ints.vec())); };
+  return bridge.attr("resized")(array, as_tuple(data.sizes),
+                                as_tuple(padded.empty() ? data.sizes : padded));
+}
+
+// Gives the value's buffer another padding, or none.
+void repad(Data& data, c10::IntArrayRef padded) {
+  if (!data.buffer || padded.equals(data.padded)) return;
+  if (data.host && !step_trace().sharded) {
+    data.buffer = {};
+    data.member = -1;
+    data.padded.clear();
+  } else {
+    data.buffer = keep(resized(buffer_of(data), data, padded));
+    data.padded.assign(padded.begin(), padded.end());
+  }
+}
+
+py::object argument(Data& data, c10::IntArrayRef padded) {
   if (data.placeholder >= 0) return py::int_(data.placeholder);
+  repad(data, padded);
   if (data.buffer) {
     // A buffer is not donated while the host has a view of it.
     if (data.host && !data.holders) {
@@ -43,12 +70,16 @@ py::object argument(Data& data) {
     }
     return buffer_of(data);
   }
+  py::object snapshot = snapshot_of(data);
+  if (!padded.empty()) snapshot = resized(snapshot, data, padded);
   if (!std::exchange(data.sent, true) || !data.holders) {
-    return data.counted ? py::object(snapshot_of(data)) : bridge.attr("send")(snapshot_of(data));
+    return data.counted ? snapshot : bridge.attr("send")(snapshot);
   }
   // A second use suggests many more, so now it gets a buffer of its own.
-  data.buffer = keep(bridge.attr("upload")(snapshot_of(data), 0, !data.counted));
-  drop_host(data);
+  data.buffer = keep(bridge.attr("upload")(snapshot, 0, !data.counted));
+  data.padded.assign(padded.begin(), padded.end());
+  // Calls on a small constant must stay on the host, or the step's graph would change.
+  if (!is_accelerator || !interprets() || data.host.nbytes() >= kLargeBytes) drop_host(data);
   return borrow(data.buffer);
 }
 
@@ -81,6 +112,49 @@ class Launch {
     return all;
   }
 
+  std::shared_ptr<Signature> signature(size_t node) const {
+    return std::const_pointer_cast<Signature>(graph.signatures.at(node));
+  }
+
+  // Each node's id, the key without those ids, and where each node's scalars start.
+  py::tuple structure() const {
+    std::vector<int32_t> ids, wiring = graph.key, scalars;
+    for (const Instruction& node : Decoded(graph).nodes) {
+      ids.push_back(std::exchange(wiring[node.operands.data() - graph.key.data() - 1], 0));
+      scalars.push_back(static_cast<int32_t>(node.scalars.data() - graph.scalars.data()));
+    }
+    scalars.push_back(static_cast<int32_t>(graph.scalars.size()));
+    auto array = [](const auto& ints) { return py::array_t<int32_t>(ints.size(), ints.data()); };
+    py::bytes text(reinterpret_cast<const char*>(wiring.data()), wiring.size() * sizeof(int32_t));
+    return py::make_tuple(array(ids), text, array(scalars));
+  }
+
+  // The pieces take the place of this launch, which must not be run.
+  std::vector<Launch> split(const std::vector<int32_t>& starts) {
+    std::vector<Launch> pieces;
+    for (Graph& piece : xlaplugin::split(graph, starts)) pieces.emplace_back(std::move(piece));
+    release();
+    return pieces;
+  }
+
+  // Whether the host may run it for an accelerator.
+  bool is_small() const {
+    size_t fetched = 0;
+    for (const auto& data : graph.inputs) {
+      size_t bytes = c10::multiply_integers(data->sizes) * c10::elementSize(data->dtype);
+      if (bytes >= kLargeBytes || (!data->host && (fetched += bytes) >= kLargeBytes)) return false;
+    }
+    return std::ranges::all_of(graph.signatures, [](const auto& each) {
+      if (const Plan* plan = each->plan.get()) {
+        return plan->description->may_run() && xlaplugin::is_small(*plan->description, plan->fresh);
+      }
+      auto [view, base] = layouts_of(*each);
+      return c10::multiply_integers(view.sizes) * c10::elementSize(view.dtype) < kLargeBytes;
+    });
+  }
+
+  void pad(std::shared_ptr<Padding> padding) { padding_ = std::move(padding); }
+
   int64_t work_ns() const {
     int64_t total = 0;
     for (const auto& each : graph.signatures) total += each->plan ? each->plan->work_ns : 0;
@@ -91,7 +165,7 @@ class Launch {
   py::list inputs() {
     py::list inputs(graph.inputs.size());
     for (size_t i = 0; i < graph.inputs.size(); ++i) {
-      inputs[i] = origins_[i].error().is_none() ? argument(*graph.inputs[i]) : py::none();
+      inputs[i] = origins_[i].error().is_none() ? input(i) : py::none();
     }
     return inputs;
   }
@@ -103,12 +177,13 @@ class Launch {
     for (int32_t member = 0; int32_t index : members) {
       const Data& data = *graph.inputs.at(index);
       if (data.member != member++ || data.buffer.get() != buffer.get()) return py::none();
+      if (!padding_of(index).equals(data.padded)) return py::none();
     }
     if (py::len(borrow(buffer)) != members.size() || !input_errors().empty()) return py::none();
     py::list inputs;
     inputs.append(borrow(buffer).attr("array"));
     for (int32_t i = 0; i < std::ssize(graph.inputs); ++i) {
-      if (!std::ranges::binary_search(members, i)) inputs.append(argument(*graph.inputs[i]));
+      if (!std::ranges::binary_search(members, i)) inputs.append(input(i));
     }
     return inputs;
   }
@@ -154,6 +229,9 @@ class Launch {
   // Each packed buffer comes with the outputs that are its members, and `buffers` has the others.
   void resolve(const py::sequence& buffers, const PackedBuffers& packed) {
     runs_in_flight = true;
+    for (size_t i = 0; padding_ && i < graph.outputs.size(); ++i) {
+      graph.outputs[i]->padded = c10::IntArrayRef(padding_->outputs.at(i));
+    }
     for (const auto& [buffer, members] : packed) {
       for (int32_t member = 0; int32_t output : members) {
         graph.outputs.at(output)->buffer = keep(buffer);
@@ -223,6 +301,12 @@ class Launch {
   Graph graph;
 
  private:
+  c10::IntArrayRef padding_of(size_t input) const {
+    return padding_ ? c10::IntArrayRef(padding_->inputs.at(input)) : c10::IntArrayRef();
+  }
+
+  py::object input(size_t index) { return argument(*graph.inputs[index], padding_of(index)); }
+
   void release() {
     graph.inputs.clear();
     graph.outputs.clear();
@@ -231,6 +315,7 @@ class Launch {
   }
 
   PyRef key_;
+  std::shared_ptr<const Padding> padding_;
   const int32_t outputs_ = static_cast<int32_t>(graph.outputs.size());
   std::vector<Origin> origins_;
 };
@@ -238,12 +323,16 @@ class Launch {
 // The queue is filled here, because an interrupt in Python between a cut and its bookkeeping would
 // leave cells waiting for a run that nobody starts.
 void cut(const py::object& queue, bool may_split) {
-  std::vector<Graph> graphs;
+  std::optional<Graph> graph;
   {
     std::lock_guard lock(trace_mutex());
-    graphs = cut_step(may_split);
+    graph = cut_step(may_split);
   }
-  for (Graph& graph : graphs) queue.attr("append")(Launch(std::move(graph)));
+  if (!graph) return;
+  if (graph->piece_starts.empty()) return void(queue.attr("append")(Launch(std::move(*graph))));
+  for (Graph& piece : split(*graph, graph->piece_starts)) {
+    queue.attr("append")(Launch(std::move(piece)));
+  }
 }
 
 bool needs_cut(const at::Tensor& tensor) {
@@ -254,12 +343,13 @@ bool needs_cut(const at::Tensor& tensor) {
 }
 
 // Returns (buffer or snapshot, None) for a cell that is not pending, or (None, error) if poisoned.
-py::tuple contents(const at::Tensor& tensor) {
+py::tuple contents(const at::Tensor& tensor, bool may_be_padded) {
   Value value = value_of(tensor);
   Data* data = value.data();
   TORCH_INTERNAL_ASSERT(data && data->placeholder < 0);
   py::object error = Origin{data->outcome, data->output}.error(/*for_read=*/true);
   if (!error.is_none()) return py::make_tuple(py::none(), error);
+  if (!may_be_padded) repad(*data, {});
   return py::make_tuple(data->buffer ? buffer_of(*data) : snapshot_of(*data), error);
 }
 
@@ -294,11 +384,20 @@ void bind_launch(py::module_& module) {
   py::class_<Signature, std::shared_ptr<Signature>>(module, "Signature")
       .def_property_readonly(
           "call", [](const Signature& self) { return self.call ? borrow(self.call) : py::none(); })
+      .def_property_readonly("sized_work_ns", sized_work_ns)
       .def_property_readonly("access", [](const Signature& self) {
         return std::vector<int64_t>(self.access.begin(), self.access.end());
       });
 
+  using Shapes = std::vector<std::vector<int64_t>>;
+  py::class_<Padding, std::shared_ptr<Padding>>(module, "Padding").def(py::init<Shapes, Shapes>());
+
   py::class_<Launch>(module, "Launch")
+      .def("signature", &Launch::signature)
+      .def("structure", &Launch::structure)
+      .def("split", &Launch::split)
+      .def("pad", &Launch::pad)
+      .def_property_readonly("is_small", &Launch::is_small)
       .def_property_readonly("key", &Launch::key)
       .def_property_readonly("scalars", &Launch::scalars)
       .def_property_readonly("sites", [](const Launch& self) { return self.graph.sites; })

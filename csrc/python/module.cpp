@@ -84,7 +84,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("record", [](const std::string& name) { register_recorder({name}); });
   module.def("default_generator", [] { return default_generator(); });
   module.def("set_locks_pages", [](bool locks) { locks_pages = locks; });
-  module.def("fuse_attention_dropout", [](bool fuse) { fuses_attention_dropout = fuse; });
+  module.def("set_accelerator", [](bool is_one) { is_accelerator = is_one; });
 
   module.def("counters", nonzero_counters);
   module.def("clear_counters", clear_counters);

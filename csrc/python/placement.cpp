@@ -6,7 +6,8 @@
 namespace xlaplugin {
 namespace {
 
-// The buffer or snapshot that is exactly this tensor, or None if it needs computing or has failed.
+// The buffer or snapshot of this tensor, which may be padded. None if it needs computing or has
+// failed.
 py::object peek(const at::Tensor& tensor) {
   Value value;
   {

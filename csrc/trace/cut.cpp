@@ -7,7 +7,7 @@ namespace {
 
 uint64_t last_walk = 0;
 
-// Collects the nodes that some values depend on, and builds graphs from consecutive ones.
+// Collects the nodes that some values depend on, and builds their graph.
 class Cutter {
  public:
   Cutter(const Trace& trace, const std::vector<Value>& roots) : nodes_(needed_nodes(trace, roots)) {
@@ -26,13 +26,11 @@ class Cutter {
   // The data that stands for a value outside its graph. Null until someone asks for it.
   c10::intrusive_ptr<Data>& exported(int32_t number) { return exports_[number]; }
 
-  // Starts the graph of `nodes`, whose operands from earlier graphs must have been exported.
-  Graph open(c10::ArrayRef<Node*> nodes) {
+  Graph open() {
     Graph graph;
     walk_ = ++last_walk;
-    base_ = nodes.empty() ? 0 : nodes.front()->number;
-    graph.key.push_back(static_cast<int32_t>(nodes.size()));
-    for (Node* node : nodes) {
+    graph.key.push_back(static_cast<int32_t>(nodes_.size()));
+    for (Node* node : nodes_) {
       graph.key.push_back(node->signature->id);
       graph.signatures.push_back(node->signature);
       graph.sites.push_back(node->site);
@@ -45,10 +43,7 @@ class Cutter {
 
   int32_t refer(Graph& graph, const Value& value) {
     Data* data = value.data();
-    if (!data) {
-      if (number(value) >= base_) return number(value) - base_;
-      data = exports_[number(value)].get();
-    }
+    if (!data) return number(value);
     if (std::exchange(data->walk, walk_) != walk_) {
       data->number = static_cast<int32_t>(graph.inputs.size());
       graph.inputs.push_back(c10::intrusive_ptr<Data>::reclaim_copy(data));
@@ -56,15 +51,15 @@ class Cutter {
     return ~data->number;
   }
 
-  // Ends the open graph. Its outputs are the exported values below `end`.
-  void close(Graph& graph, int32_t end, const std::vector<Cell*>& overwritten) {
+  // Ends the open graph. Its outputs are the exported values.
+  void close(Graph& graph, const std::vector<Cell*>& overwritten) {
     std::vector<int32_t> outputs, donated;
     auto add_output = [&](int32_t value) {
       Data& data = *exports_[value];
       data.outcome = graph.outcome;
       data.output = static_cast<int32_t>(outputs.size());
       graph.outputs.push_back(exports_[value]);
-      outputs.push_back(value - base_);
+      outputs.push_back(value);
     };
 
     std::vector<std::pair<int32_t, int32_t>> offers;
@@ -81,11 +76,11 @@ class Cutter {
       donated.push_back(input);
       add_output(value);
     }
-    for (int32_t value = base_; value < end; ++value) {
+    for (int32_t value = 0; value < std::ssize(exports_); ++value) {
       if (exports_[value] && !exports_[value]->outcome) add_output(value);
     }
-    append(graph, outputs);
-    append(graph, donated);
+    append_list(graph, outputs);
+    append_list(graph, donated);
   }
 
   // Notes what a rollback of the graph has to restore. Call it after `close`.
@@ -93,7 +88,7 @@ class Cutter {
     for (Cell* cell : cells) {
       const Data& next = *exports_[number(cell->value)];
       Data* old = cell->replaced.data();
-      if (!(old || cell->is_gradient) || next.outcome != graph.outcome) continue;
+      if (!old && !cell->is_gradient) continue;
       if (!cell->handle) cell->handle = std::make_shared<Cell*>(cell);
       bool is_read = old && old->walk == walk_;
       graph.overwrites.push_back({cell->handle, next.output, is_read ? old->number : -1,
@@ -102,16 +97,10 @@ class Cutter {
     }
   }
 
-  static void append(Graph& graph, const std::vector<int32_t>& list) {
-    graph.key.push_back(static_cast<int32_t>(list.size()));
-    graph.key.insert(graph.key.end(), list.begin(), list.end());
-  }
-
  private:
   std::vector<Node*> nodes_;
   std::vector<c10::intrusive_ptr<Data>> exports_;
   uint64_t walk_ = 0;
-  int32_t base_ = 0;
 };
 
 }  // namespace
@@ -140,7 +129,12 @@ void protect(std::vector<Cell*> cells) {
   std::ranges::for_each(cells, &Cell::protect);
 }
 
-std::vector<Graph> cut_step(bool may_split) {
+void append_list(Graph& graph, const std::vector<int32_t>& list) {
+  graph.key.push_back(static_cast<int32_t>(list.size()));
+  graph.key.insert(graph.key.end(), list.begin(), list.end());
+}
+
+std::optional<Graph> cut_step(bool may_split) {
   Trace& trace = step_trace();
   const std::vector<Cell*> cells = trace.cells;
   int64_t length = may_split ? trace.piece_length() : 0;
@@ -157,46 +151,33 @@ std::vector<Graph> cut_step(bool may_split) {
     data->placement = std::max(data->placement, cell->placement);
   }
 
-  c10::ArrayRef<Node*> nodes = cutter.nodes();
-  auto piece_of = [&](const Node* node) { return length ? node->position / length : 0; };
-  if (length) {
-    for (const Node* node : nodes) {
-      for (const Value& operand : node->operands) {
-        if (operand.data() || piece_of(operand.node.get()) == piece_of(node)) continue;
-        // No cell ever holds this value, so nothing asks for its dtype or sizes.
-        auto& data = cutter.exported(Cutter::number(operand));
-        if (!data) data = c10::make_intrusive<Data>(c10::ScalarType::Undefined, c10::IntArrayRef{});
+  std::optional<Graph> graph;
+  if (const std::vector<Node*>& nodes = cutter.nodes(); !nodes.empty()) {
+    graph = cutter.open();
+    graph->needs_compile = trace.needs_compile;
+    graph->has_replay = trace.has_replay;
+    for (int32_t i = 1; length && i < std::ssize(nodes); ++i) {
+      if (nodes[i]->position / length != nodes[i - 1]->position / length) {
+        graph->piece_starts.push_back(i);
       }
     }
-  }
-
-  std::vector<Graph> graphs;
-  while (!nodes.empty()) {
-    size_t count = 1;
-    while (count < nodes.size() && piece_of(nodes[count]) == piece_of(nodes[0])) ++count;
-    const Node* last = nodes[count - 1];
-    graphs.push_back(cutter.open(nodes.slice(0, count)));
-    graphs.back().needs_compile = trace.needs_compile;
-    graphs.back().has_replay = trace.has_replay;
-    // A later piece might still need an input, so pieces donate nothing.
-    cutter.close(graphs.back(), last->number + last->signature->results,
-                 length ? std::vector<Cell*>{} : cells);
-    cutter.note_overwrites(graphs.back(), cells);
-    nodes = nodes.slice(count);
+    // A piece that donates would not share the program of the others.
+    cutter.close(*graph, length ? std::vector<Cell*>{} : cells);
+    cutter.note_overwrites(*graph, cells);
   }
 
   for (Cell* cell : cells) cell->set({cutter.exported(Cutter::number(cell->value)), 0});
   trace.clear();
-  return graphs;
+  return graph;
 }
 
 Graph cut_traced(const Trace& trace, const std::vector<Value>& results) {
   Cutter cutter(trace, results);
-  Graph graph = cutter.open(cutter.nodes());
+  Graph graph = cutter.open();
   std::vector<int32_t> outputs;
   for (const Value& result : results) outputs.push_back(cutter.refer(graph, result));
-  Cutter::append(graph, outputs);
-  Cutter::append(graph, {});
+  append_list(graph, outputs);
+  append_list(graph, {});
   return graph;
 }
 

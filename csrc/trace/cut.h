@@ -31,6 +31,7 @@ struct Graph {
   std::vector<c10::intrusive_ptr<Data>> inputs;
   std::vector<c10::intrusive_ptr<Data>> outputs;  // They have no buffer until the graph is run.
   std::vector<Overwrite> overwrites;
+  std::vector<int32_t> piece_starts;  // Where a long trace should be split: see aten/pieces.h.
   bool needs_compile = false;
   bool has_replay = false;
   std::shared_ptr<Outcome> outcome = std::make_shared<Outcome>();
@@ -42,10 +43,13 @@ std::vector<Node*> needed_nodes(const Trace& trace, const std::vector<Value>& ro
 // Calls `Cell::protect` on each. Needs the trace lock.
 void protect(std::vector<Cell*> cells);
 
-// Cuts all that is pending. The cells hold the graphs' outputs from then on, so the caller must
-// run the graphs, in order. With `may_split`, a long trace that repeats itself gives many short
-// graphs with equal keys. Needs the trace lock.
-std::vector<Graph> cut_step(bool may_split);
+// Adds a list to the key, after its length.
+void append_list(Graph& graph, const std::vector<int32_t>& list);
+
+// Cuts all that is pending, if anything is. The cells hold the graph's outputs from then on, so the
+// caller must run it. With `may_split`, a long trace that repeats itself gets `piece_starts` at
+// which it falls into short graphs with equal keys. Needs the trace lock.
+std::optional<Graph> cut_step(bool may_split);
 
 // The graph that computes `results`. Unlike `cut_step`, it changes no cell. Needs the trace lock.
 Graph cut_traced(const Trace& trace, const std::vector<Value>& results);

@@ -107,6 +107,7 @@ struct Data : Node {
   c10::Storage host;
   c10::DimVector strides;  // Of `host`, which they cover without gaps.
   PyRef buffer;
+  c10::DimVector padded;            // The shape of `buffer`, if a bucket has padded it.
   int32_t member = -1;              // Its index in `buffer`, if that is a `PackedBuffer`.
   std::atomic<bool> owned = false;  // Only this node has ever seen `host`, so it may be written to.
   bool sent = false;                // `host` has been an argument of a run.

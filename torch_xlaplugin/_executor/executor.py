@@ -8,10 +8,12 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent import futures
+from typing import Any
 
 import jax
 import numpy as np
 import torch
+from jax.stages import Compiled
 
 from torch_xlaplugin._base import call_sites, events, settings, statistics
 from torch_xlaplugin._base.console import complain
@@ -20,11 +22,12 @@ from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._executor import signals
 from torch_xlaplugin._executor.compile import compiler, targets
 from torch_xlaplugin._executor.compile.disk_cache import DiskCache
-from torch_xlaplugin._executor.compile.programs import ProgramCache, RefusedError
+from torch_xlaplugin._executor.compile.programs import Program, ProgramCache, RefusedError
 from torch_xlaplugin._executor.flight import Flight, Run
 from torch_xlaplugin._executor.recovery import out_of_memory, poison
 from torch_xlaplugin._executor.recovery.rollback import roll_back
-from torch_xlaplugin._executor.tiering import interpreting, joins
+from torch_xlaplugin._executor.shapes import routing
+from torch_xlaplugin._executor.tiering import interpreting
 from torch_xlaplugin._executor.tiering.execution_mode import ExecutionMode
 from torch_xlaplugin._executor.tiering.policy import Policy
 from torch_xlaplugin._runtime import client, errors, placements, transfers
@@ -76,7 +79,7 @@ class Executor:
         self.compiler = compiler.Compiler(DiskCache())
         self.programs = ProgramCache(self.compiler)
         self.policy = Policy(self.mode, self.programs)
-        self._joined: deque[bytes] = deque(maxlen=32)
+        self.router = routing.Router()
 
     def reads(self) -> int:
         return self._reads + _C.eager_reads()
@@ -86,22 +89,10 @@ class Executor:
         self.eager_mode = bool(enabled)
         _C.set_eager(self.eager_mode or self._eager_debugging)
 
-    def _join_on_host(self, launch: _C.Launch) -> bool:
-        if self.eager_mode or self.programs.known(launch.key):
-            return False
-        if not (graph := joins.find(launch, self._joined)):
-            return False
-        self.flight.wait()
-        if launch.input_errors():
-            return False
-        with _as_refusal:
-            outputs = joins.run(launch, graph)
-        launch.resolve(outputs)
-        self._joined.append(launch.key)
-        return True
-
     def _interpret(self, launch: _C.Launch) -> bool:
-        if launch.needs_compile or not (why := self.policy.reason_to_interpret(launch)):
+        if launch.needs_compile or not _C.interprets():
+            return False
+        if not (why := self.policy.reason_to_interpret(launch, self.flight.is_unawaited())):
             return False
         self.flight.wait()
         try:
@@ -115,16 +106,37 @@ class Executor:
         return True
 
     def _start(self, launch: _C.Launch) -> None:
-        if self._interpret(launch) if _C.interprets() else self._join_on_host(launch):
+        if self._interpret(launch):
             self._launches.popleft()
             return
+        is_decided = self.programs.known(launch.key) or self.eager_mode or self._eager_debugging
+        route = None if is_decided else self.router.route(launch)
+        if isinstance(route, list):
+            self._launches.popleft()
+            self._launches.extendleft(route[::-1])
+            return
         self.flight.wait(leaving=_MAX_IN_FLIGHT - 1)
+        try:
+            found = self._find(launch, route)
+        except RefusedError as refusal:
+            if not route:
+                raise
+            self.router.give_up(launch, f"its padded program failed ({refusal.__cause__})")
+            found = self._find(launch, route := None)
+        self._run(launch, *found, [route.sizes] if route else [])
+
+    def _find(
+        self, launch: _C.Launch, padded: routing.Padded | None
+    ) -> tuple[Program, Compiled, list[Any] | None]:
+        """A program that has room to run, and the launch's inputs if it took them to choose one."""
+        bucket = padded.bucket if padded else None
+        launch.pad(bucket and bucket.padding)
         inputs = request = None
         if placements.is_sharded():
             with jax.enable_x64(True), _as_refusal:
                 request = targets.request(launch, inputs := launch.inputs())
-        bits = launch.scalars
-        program, executable = self.programs.find(launch, bits, request)
+            request = request._replace(inputs=request.inputs + ((),) * bool(padded))
+        program, executable = self.programs.find(launch, launch.scalars, request, bucket)
         if program.is_large:
             # The CPU allocates as a run is queued, so two large runs would need twice the memory.
             self.flight.wait()
@@ -133,17 +145,29 @@ class Executor:
             self.flight.wait()  # The runs in flight hold memory too.
             if error := out_of_memory.find(program.needs, launch.unread_bytes()):
                 raise RefusedError from error
+        return program, executable, inputs
+
+    def _run(
+        self,
+        launch: _C.Launch,
+        program: Program,
+        executable: Compiled,
+        inputs: list[Any] | None,
+        sizes: list[np.ndarray],
+    ) -> None:
         launch.forget_unread()
         graph, packing_plan = program.graph, program.target.packing_plan
         with jax.enable_x64(True), _as_refusal:
             spared = {}
-            if not (arguments := packing_plan and launch.packed_inputs(packing_plan.inputs)):
+            if arguments := packing_plan and launch.packed_inputs(packing_plan.inputs):
+                arguments += sizes
+            else:
                 inputs = launch.inputs() if inputs is None else inputs
-                spared = poison.spared(graph, launch, inputs)
-                arguments = program.target.arguments(launch, inputs)
+                spared = poison.spared(graph.exact, launch, inputs)
+                arguments = program.target.arguments(launch, inputs + sizes)
             program.target.announce(executable)
             started = events.now()
-            outputs = program.target.start(executable, [*arguments, *program.pack(bits)])
+            outputs = program.target.start(executable, [*arguments, *program.pack(launch.scalars)])
             if spared:
                 outputs = packing_plan.taken_apart(outputs) if packing_plan else outputs
                 launch.resolve([spared.get(index, output) for index, output in enumerate(outputs)])
@@ -157,6 +181,8 @@ class Executor:
         if events.listeners:
             events.emit(Kind.DISPATCH, started, program=program, replayed=launch.has_replay)
         statistics.count("ExecuteComputation")
+        if program.bucket:
+            statistics.count("PaddedRun")
         statistics.sample("TensorsGraphSize", len(graph.nodes))
         statistics.sample("InputOutputAliasCount", len(graph.donated))
 
@@ -317,7 +343,7 @@ class Executor:
 
     @torch.compiler.disable
     @observed(Kind.READ)
-    def buffer_of(self, whole: torch.Tensor) -> jax.Array | np.ndarray:
+    def buffer_of(self, whole: torch.Tensor, may_be_padded: bool = False) -> jax.Array | np.ndarray:
         """The finished value of a tensor that is the whole of its cell."""
         if _C.is_capturing_graph():
             refuse_read()
@@ -325,7 +351,7 @@ class Executor:
             self._run_and_wait()
         else:
             self.wait()
-        buffer, error = _C.contents(whole)
+        buffer, error = _C.contents(whole, may_be_padded)
         if error is not None:
             raise copy.copy(error)  # The stored one must never gather a traceback.
         return buffer
@@ -333,7 +359,7 @@ class Executor:
     @torch.compiler.disable
     @observed(Kind.READ)
     def download(self, whole: torch.Tensor, shape: tuple[int, ...]) -> np.ndarray:
-        return transfers.fetch(self.buffer_of(whole), shape)
+        return transfers.fetch(self.buffer_of(whole, may_be_padded=True), shape)
 
     def shut_down(self) -> None:
         if client.is_forked() or compiler.stop_all():

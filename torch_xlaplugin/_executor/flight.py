@@ -16,6 +16,7 @@ from torch_xlaplugin._executor import signals
 from torch_xlaplugin._executor.compile.programs import Event, Program
 from torch_xlaplugin._executor.recovery import poison
 from torch_xlaplugin._lowering.ir.checks import Check
+from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
 from torch_xlaplugin._lowering.platforms.cpu import aten_calls
 from torch_xlaplugin._runtime import errors, peers
 
@@ -109,6 +110,10 @@ class Flight:
         """The first error of any thread that has not been raised."""
         return next((each.error for each in self._unreported), None)
 
+    def is_unawaited(self) -> bool:
+        """Whether the script has started a run and not waited for it, however far it has got."""
+        return self._awaited < self._started
+
     def is_idle(self) -> bool:
         return self._finished == self._started and not self._unreported
 
@@ -138,7 +143,7 @@ class Flight:
                 self._changed.notify_all()
 
     def _retire(self, run: Run) -> None:
-        launch, graph = run.launch, run.program.graph
+        launch, graph = run.launch, run.program.graph.exact
         failure = None
         try:
             # If an output could not be allocated, the conversion alone would wait for ever.
@@ -162,7 +167,8 @@ class Flight:
         self._account(run, end)
 
     def _note_failed_checks(self, run: Run, status: np.ndarray) -> None:
-        launch, graph, sites = run.launch, run.program.graph, run.launch.sites
+        # A bucket's own graph would have another run's sizes in its messages.
+        launch, graph, sites = run.launch, RecordedGraph(run.launch), run.launch.sites
         threads = dict(zip(dict(graph.checks), launch.threads, strict=True))
         errors: dict[int, Exception] = {}
         for (node, check), failed in zip(graph.checks, status, strict=True):

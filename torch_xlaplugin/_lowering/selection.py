@@ -16,6 +16,7 @@ from jax.interpreters import mlir
 
 from torch_xlaplugin._base import settings
 from torch_xlaplugin._lowering.ir import sharding
+from torch_xlaplugin._lowering.ir.sizes import are_dynamic
 
 # It takes arrays by position and static settings by keyword, and gives an array or a list of them.
 Function = Callable[..., Any]
@@ -92,7 +93,7 @@ def disabled() -> frozenset[str]:
 
 
 def are_fixed(*arrays: Any) -> bool:
-    """Whether all shapes are static. Only exported programs, which are portable, have others."""
+    """Whether all shapes are static, unlike those of an export or of a graph before padding."""
     return all(isinstance(size, int) for x in arrays for size in x.shape)
 
 
@@ -107,7 +108,8 @@ class Replaceable:
         return [each for each in self.replacements if fixed and each.when(*operands, **static)]
 
     def __call__(self, *operands: Any, **static: Any) -> Any:
-        if not self._suitable(operands, static):
+        # With dynamic sizes, the choice waits until `dynamic/kernels.py` has padded the operands.
+        if not (self._suitable(operands, static) or are_dynamic(*operands)):
             return self.default(*operands, **static)
         like, tree = jax.tree.flatten(
             jax.eval_shape(functools.partial(self.default, **static), *operands)

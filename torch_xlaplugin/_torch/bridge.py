@@ -9,6 +9,7 @@ from torch.compiler import disable as _untraced
 
 from torch_xlaplugin._base import call_sites
 from torch_xlaplugin._executor.executor import executor, refuse_read  # noqa: F401
+from torch_xlaplugin._executor.shapes import resizing
 from torch_xlaplugin._lowering import ops  # noqa: F401 (registers the lowerings)
 from torch_xlaplugin._lowering.frontend import planner
 from torch_xlaplugin._lowering.ir import specs
@@ -37,6 +38,8 @@ upload = executor.upload
 download = executor.download
 synchronize = executor.synchronize
 send = transfers.send
+resized = _untraced(resizing.resized)
+will_be_padded = _untraced(lambda shape: executor.router.will_be_padded(shape))
 XLAGraph = graphs.XLAGraph
 
 

@@ -56,7 +56,7 @@ def checked_index(device: _Device) -> int:
 @functools.cache
 def _start() -> None:
     _executor.mode.apply()
-    _C.fuse_attention_dropout(not client.platform().is_host)
+    _C.set_accelerator(not client.platform().is_host)
     autocast.alias = client.platform().autocast_alias
 
 

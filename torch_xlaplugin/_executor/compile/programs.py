@@ -13,6 +13,7 @@ from jax.stages import Compiled, Lowered
 from torch_xlaplugin._base import events, statistics
 from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._executor.compile import compiler, recompiles, targets
+from torch_xlaplugin._executor.shapes.bucketing import Bucketed
 from torch_xlaplugin._lowering.ir.call import FLOAT, INT
 from torch_xlaplugin._lowering.ir.printing import node_sites
 from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
@@ -82,8 +83,10 @@ class Program:
 
         # These describe the launch that it was compiled for.
         self.constants = graph.constants(bits)
-        self.sites = node_sites(graph, launch.sites)
+        self.sites = node_sites(graph.exact, launch.sites)
         self.change: recompiles.Change | None = None  # How it differs from the nearest earlier one.
+
+        self.bucket: Bucketed | None = None
 
         self.runs = 0
         self.is_large = False  # Whether each run allocates much of the host's memory.
@@ -157,35 +160,46 @@ class ProgramCache:
         return self.entries.get((key, None))
 
     def start(
-        self, launch: _C.Launch, request: targets.Request | None, seen: np.ndarray | None = None
+        self,
+        launch: _C.Launch,
+        request: targets.Request | None,
+        seen: np.ndarray | None = None,
+        bucket: Bucketed | None = None,
     ) -> Program:
-        """Begins to compile, in place of any program that the graph has."""
-        key, begun = (launch.key, request), events.now()
-        earlier = self.entries.pop(key, None)
-        target = earlier.target if earlier else targets.choose(RecordedGraph(launch), request)
+        """Begins to compile, in place of any program that the graph or its bucket has."""
+        key, begun = ((bucket or launch).key, request), events.now()
+        if earlier := self.entries.pop(key, None):
+            target = earlier.target
+        else:
+            target = targets.choose(bucket.graph if bucket else RecordedGraph(launch), request)
         self._make_room(target.graph)
         program = self.entries[key] = Program(target, launch, earlier, seen, self._compiler)
+        program.bucket = bucket
         fixed = earlier.fixed.tolist() if earlier else []
         program.change = self.recompiles.note(
-            program.graph, program.sites, program.constants, fixed
+            program.graph.exact, program.sites, program.constants, fixed
         )
         events.emit(events.Kind.GRAPH, begun, program=program)
         return program
 
     def find(
-        self, launch: _C.Launch, bits: np.ndarray, request: targets.Request | None
+        self,
+        launch: _C.Launch,
+        bits: np.ndarray,
+        request: targets.Request | None,
+        bucket: Bucketed | None = None,
     ) -> tuple[Program, Compiled]:
         """The program of a launch and its executable, compiled now if need be."""
         if client.platform().hardware.is_host and not _C.has_denormal_mode():
             denormals.set_threads(client.device())
-        key = launch.key, request
+        key = (bucket or launch).key, request
         program = self.entries.get(key)
         begun = None
         if program and program.accepts(bits):
             statistics.count("CachedCompile")
         else:
             begun = events.now()
-            program = self.start(launch, request)
+            program = self.start(launch, request, bucket=bucket)
         self.entries.move_to_end(key)
         if program.executable:
             return program, program.executable

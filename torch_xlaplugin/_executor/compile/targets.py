@@ -134,7 +134,7 @@ class Ranks(Target):
 
     def __init__(self, graph: RecordedGraph) -> None:
         super().__init__(graph, client.rank_devices())
-        self._messages = [Message(*collectives.described(node)) for node in graph.collectives]
+        self._messages = [Message(*collectives.described(node)) for node in graph.exact.collectives]
 
     def _place(self, devices: Sequence[Any]) -> None:
         self.devices = list(devices)
@@ -181,7 +181,7 @@ class Sharded(Target):
         def wanted(output: int) -> Spec | None:
             """The output's mark, else its node's constraint, else the overwritten input's spec."""
             value = graph.outputs[output]
-            result, node = graph.values[value], graph.nodes[graph.makers[value]]
+            result, node = graph.exact.values[value], graph.exact.nodes[graph.makers[value]]
             mark = placements.TABLE[request.marks[output]]
             if mark and mark.shape == result.shape:
                 return mark.spec
@@ -235,7 +235,7 @@ class Sharded(Target):
         )
         marked = [
             (n.call.results[0], constraints.spec_of(n))
-            for n in graph.nodes
+            for n in graph.exact.nodes
             if n.call.name == constraints.CONSTRAIN.name()
         ]
         batches = {

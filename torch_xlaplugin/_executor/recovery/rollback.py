@@ -19,6 +19,7 @@ def roll_back(launch: _C.Launch, error: Exception, builds: Compiler) -> None:
     with contextlib.suppress(torch.OutOfMemoryError):  # An upload failed, so no run has started.
         inputs = enumerate(launch.inputs() if graph.donated else ())
         taken |= {index for index, x in inputs if isinstance(x, jax.Array) and x.is_deleted()}
+    launch.pad(None)
     wanted = launch.roll_back(taken)
     is_oom = isinstance(error, torch.OutOfMemoryError)
     kept = out_of_memory.results_before(graph, launch, wanted, builds) if is_oom else {}

@@ -37,7 +37,8 @@ class ExecutionMode:
         given = settings.text("XLA_EXECUTION") or ("compile" if dumps else "auto")
         wanted = self.requested or _checked(given, "XLA_EXECUTION")
         is_alone = world.current().size == 1 and not placements.is_spmd()
-        self.current = wanted if is_alone and client.platform().is_host else "compile"
+        is_possible = is_alone and (client.platform().is_host or wanted == "auto")
+        self.current = wanted if is_possible else "compile"
         _C.set_execution(_MODES.index(self.current))
 
     @contextlib.contextmanager

@@ -24,6 +24,7 @@ from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._executor.compile import compiler
 from torch_xlaplugin._executor.compile.programs import Program, ProgramCache
 from torch_xlaplugin._executor.tiering.execution_mode import ExecutionMode
+from torch_xlaplugin._runtime import client
 
 NEW = "it is new"
 RARE = "it has not yet run for as long as a compile would take"
@@ -39,6 +40,8 @@ _MAX_REMEMBERED = 1024
 _MAX_SEGMENTS_IN_A_STEP = 8
 # The share of a compile's cost that is interpreted after its start. Then the step waits for it.
 _OVERLAP = 0.125
+# The host has to wait for a busy accelerator, which then stands idle until the next launch.
+_STALLS_FOR_A_COMPILE = 8
 
 _Segment = _C.OpLog | _C.Launch
 
@@ -164,7 +167,9 @@ class Policy:
         self._work_ns += log.all.work_ns
         # Next to a node that has to be compiled, other calls would only cause a second compile.
         if not log.needs_compile:
-            self._add_to_step(log)
+            # Beside an accelerator's program, an early compile would only replace it.
+            if client.platform().is_host or not log.recorded:
+                self._add_to_step(log)
             for trace in log.hot_traces:
                 (usage := self._usage(trace.hash)).add(trace.work_ns)
                 if usage.pays(trace.calls) and not self._is_compiling():
@@ -172,8 +177,21 @@ class Policy:
                     self._promote(log, trace)
         return NEW if events.listeners and log.first_rare() else RARE
 
-    def reason_to_interpret(self, launch: _C.Launch) -> str:
-        """Empty if the graph has a program that should run. This may start its compile."""
+    def _reason_to_use_the_host(self, launch: _C.Launch, is_busy: bool) -> str:
+        """An accelerator leaves a small graph to the host until that has cost it a compile."""
+        if launch.has_replay or self._programs.known(launch.key) or not launch.is_small:
+            return ""
+        usage, cost = self._usage(launch.key), cost_ns(len(launch))
+        if usage.pays(len(launch)) or (usage.runs and self._claim(len(launch))):
+            usage.work_ns = int(cost)
+            return ""
+        usage.work_ns += int(is_busy * cost / _STALLS_FOR_A_COMPILE)
+        return RARE
+
+    def reason_to_interpret(self, launch: _C.Launch, is_busy: bool) -> str:
+        """Empty if the graph should run as a program. This may start its compile."""
+        if not client.platform().is_host:
+            return self._reason_to_use_the_host(launch, is_busy)
         if why := self._reason_never_to_compile():
             return "" if why is DETERMINISTIC and launch.has_replay else why
         usage, size = self._usage(launch.key), len(launch)

@@ -1,19 +1,18 @@
 """Builds the `Call` of an operator: from a lowering, a related operator, or a decomposition."""
 
 import dataclasses
-import functools
 import itertools
 import weakref
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload
 
-from torch_xlaplugin._lowering.frontend import decompositions, handwritten, schemas
+from torch_xlaplugin._lowering.frontend import decompositions, handwritten, precedents, schemas
 from torch_xlaplugin._lowering.frontend.inference import Objection, infer
 from torch_xlaplugin._lowering.frontend.registry import DECOMPOSITIONS, LOWERINGS, has_kernel
-from torch_xlaplugin._lowering.ir import checks
+from torch_xlaplugin._lowering.ir import checks, forms
 from torch_xlaplugin._lowering.ir.call import (
     Body,
     Call,
@@ -22,6 +21,7 @@ from torch_xlaplugin._lowering.ir.call import (
     Write,
     fit,
     is_deterministic,
+    resized_body,
 )
 from torch_xlaplugin._lowering.ir.recorded import COLLECTIVE
 from torch_xlaplugin._lowering.ir.specs import (
@@ -70,39 +70,43 @@ def _decomposed(op: OpOverload, arguments: Arguments, layouts: list[Returned] | 
         _decomposing.reset(token)
 
 
-def _variant(op: OpOverload, arguments: Arguments) -> tuple[Body, list[Returned] | None]:
+class _Variant(NamedTuple):
     """An in-place or `out=` operator writes the results of its functional variant."""
-    functional = schemas.functional_of(op)
-    assert functional is not None
-    inner, layouts = _body(functional, schemas.functional_arguments(op, arguments))
-    targets = list(leaves(schemas.written(op, arguments)))
 
-    # Elementwise and structured kernels lay out an `out=` tensor. The others just resize it.
-    structured = has_kernel(functional, "CompositeExplicitAutogradNonFunctional")
-    picks_strides = structured or torch.Tag.pointwise in functional.tags
+    op: OpOverload
+    arguments: Arguments
+    inner: Body
 
-    def write(target: Operand, result: Layout) -> Write:
+    def _write(self, target: Operand, result: Layout) -> Write:
         if not torch.can_cast(result.dtype, target.dtype):
             raise Objection
         if target.shape == result.shape:
             return Write(target.index, target)
-        if not schemas.has_out(op):
+        if not schemas.has_out(self.op):
             raise Objection
+        # Elementwise and structured kernels lay out an `out=` tensor. The others just resize it.
+        functional = schemas.functional_of(self.op)
+        assert functional is not None
+        structured = has_kernel(functional, "CompositeExplicitAutogradNonFunctional")
+        picks_strides = structured or torch.Tag.pointwise in functional.tags
         like = result if picks_strides else Layout.contiguous(result.shape, target.dtype)
         resized = Layout(like.shape, like.strides, target.dtype)
         return Write(target.index, resized, resized)
 
-    def body(values: Values) -> Results:
-        returns, others, arrays = inner(values)
+    def __call__(self, values: Values) -> Results:
+        returns, others, arrays = self.inner(values)
         results = list(leaves(returns))
         if None in results:
-            raise NotLowerable(f"{op} has an undefined result")
-        writes = list(itertools.starmap(write, zip(targets, results, strict=True)))
+            raise NotLowerable(f"{self.op} has an undefined result")
+        targets = leaves(schemas.written(self.op, self.arguments))
+        writes = list(itertools.starmap(self._write, zip(targets, results, strict=True)))
         return Results(
             [], writes + others, list(map(fit, arrays, results)) + arrays[len(results) :]
         )
 
-    return body, layouts
+    def resized(self, resizer: forms.Resizer) -> "_Variant":
+        arguments = forms.resized(resizer, self.arguments, has_sizes=True)
+        return _Variant(self.op, arguments, resized_body(resizer, self.inner))
 
 
 def _renumbered(arguments: Arguments) -> tuple[list[Any], list[int], list[int]]:
@@ -156,35 +160,43 @@ def _foreach(op: OpOverload, arguments: Arguments) -> Body:
     return body
 
 
-def _either(op: OpOverload, arguments: Arguments, layouts: list[Returned] | None) -> Body:
+class _Either:
     """The hand-written lowering, or a decomposition for arguments that it declines."""
-    first = handwritten.body(LOWERINGS[op], arguments, layouts)
-    second = functools.cache(lambda: _decomposed(op, arguments, layouts))
 
-    def body(values: Values) -> Results:
+    def __init__(
+        self, op: OpOverload, arguments: Arguments, layouts: list[Returned] | None
+    ) -> None:
+        self._first = handwritten.body(LOWERINGS[op], arguments, layouts)
+        self._second: Body | None = None
+
+    def __call__(self, values: Values) -> Results:
+        lowering, arguments, layouts, _ = self._first
         try:
-            return first(values)
+            return self._first(values)
         except NotLowerable:
             # A decomposition would bake in the present value of a number that may change.
             numbers = (item for item in leaves(arguments) if isinstance(item, Number))
             if any(number.index is not None and number.dtype is None for number in numbers):
                 raise
-            return second()(values)
+            self._second = self._second or _decomposed(lowering.op, arguments, layouts)
+            return self._second(values)
 
-    return body
+    def resized(self, resizer: forms.Resizer) -> Body:
+        return resized_body(resizer, self._second or self._first)
 
 
 def _body(op: OpOverload, arguments: Arguments) -> tuple[Body, list[Returned] | None]:
     if not is_own(op):
         if schemas.is_foreach(op) and schemas.element_of(op):
             return _foreach(op, arguments), None
-        if schemas.functional_of(op):
-            return _variant(op, arguments)
+        if functional := schemas.functional_of(op):
+            inner, layouts = _body(functional, schemas.functional_arguments(op, arguments))
+            return _Variant(op, arguments, inner), layouts
         if not decompositions.exists(op) or schemas.has_out(op):
             raise NotLowerable(f"{op} has no lowering")
     layouts = infer(op, arguments)
     _check_dtypes(layouts)
-    return (_either if op in LOWERINGS else _decomposed)(op, arguments, layouts), layouts
+    return (_Either if op in LOWERINGS else _decomposed)(op, arguments, layouts), layouts
 
 
 def build(op: OpOverload, arguments: Arguments) -> Call:
@@ -203,7 +215,8 @@ def call_of(
         return known
     # Nearly every schedule changes the learning rate, and to find that out would cost a compile.
     rates = [schemas.named(op, arguments).get("lr")]
-    call = Call(op._schema.name, arguments, body, rates)
+    name = op._schema.name
+    call = precedents.follow(name, arguments, body) or Call(name, arguments, body, rates)
     if op.namespace == "aten" or op.name() == COLLECTIVE:
         call.built_from = repr(key)
     return _calls.setdefault(key, call)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import torch
@@ -11,7 +11,8 @@ from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dty
 
 from torch_xlaplugin._lowering.frontend import schemas
 from torch_xlaplugin._lowering.frontend.registry import Lowering, Mask, Precision, Scalar
-from torch_xlaplugin._lowering.ir.call import Body, Results, Values, Write
+from torch_xlaplugin._lowering.ir import forms
+from torch_xlaplugin._lowering.ir.call import Results, Values, Write
 from torch_xlaplugin._lowering.ir.specs import (
     JAX_DTYPES,
     TORCH_DTYPES,
@@ -28,6 +29,7 @@ from torch_xlaplugin._lowering.ir.specs import (
 )
 
 _UNUSED = schemas.OPTIONS | {"generator"}
+_OURS_TO_RESIZE = "xlaplugin::barrier", "xlaplugin::constrain"
 
 
 def current_precision() -> Precision:
@@ -161,6 +163,38 @@ def _run(
     return _collect(lowering, given, layouts, lowering.function(**keywords))
 
 
-def body(lowering: Lowering, arguments: Arguments, layouts: list[Returned] | None) -> Body:
-    given = schemas.named(lowering.op, arguments)
-    return functools.partial(_run, lowering, given, layouts, current_precision())
+@functools.cache
+def _sized(lowering: Lowering) -> list[bool]:
+    """For each argument, whether the schema says that its integers may be sizes."""
+    return ["SymInt" in argument.real_type.str() for argument in lowering.op._schema.arguments]
+
+
+class Handwritten(NamedTuple):
+    """The body of a call that has a lowering."""
+
+    lowering: Lowering
+    arguments: Arguments
+    layouts: list[Returned] | None
+    precision: Precision
+
+    def __call__(self, values: Values) -> Results:
+        given = schemas.named(self.lowering.op, self.arguments)
+        return _run(self.lowering, given, self.layouts, self.precision, values)
+
+    def __repr__(self) -> str:
+        precision = "precision" in self.lowering.keywords and self.precision
+        return repr((self.lowering.op, self.arguments, self.layouts, precision))
+
+    def resized(self, resizer: forms.Resizer) -> "Handwritten":
+        # A user's code may do anything with a size that it has compared.
+        if self.lowering.op.namespace != "aten" and self.lowering.op.name() not in _OURS_TO_RESIZE:
+            raise forms.FixedError(f"{self.lowering.op} takes only fixed shapes.")
+        pairs = zip(self.arguments, _sized(self.lowering), strict=True)
+        arguments = [forms.resized(resizer, item, is_sized) for item, is_sized in pairs]
+        return self._replace(
+            arguments=arguments, layouts=forms.resized(resizer, self.layouts, True)
+        )
+
+
+def body(lowering: Lowering, arguments: Arguments, layouts: list[Returned] | None) -> Handwritten:
+    return Handwritten(lowering, arguments, layouts, current_precision())

@@ -5,19 +5,23 @@ their views, in-place writes and type promotion mean what they mean everywhere e
 """
 
 import contextlib
+import copy
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 import torch
 from jax import Array
 
 from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._lowering.frontend.inference import layouts_of
-from torch_xlaplugin._lowering.ir import checks
-from torch_xlaplugin._lowering.ir.call import Body, Results, Values, Write, derived_seed
+from torch_xlaplugin._lowering.ir import checks, forms
+from torch_xlaplugin._lowering.ir.call import INT, Body, Results, Values, Write, derived_seed
 from torch_xlaplugin._lowering.ir.graph import Emitted, Graph, Node
 from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
+from torch_xlaplugin._lowering.ir.sizes import from_bits
 from torch_xlaplugin._lowering.ir.specs import (
     JAX_DTYPES,
     Argument,
@@ -85,6 +89,61 @@ class Traced:
         constants = {value: jnp.asarray(array) for value, array in self.constants.items()}
         return pipeline.emit(Graph(nodes, outputs, scalars), {**constants, **known})
 
+    def resized(self, resizer: forms.Resizer) -> "Traced":
+        if self.constants:
+            raise forms.FixedError("It holds a tensor as a constant.")
+        other = copy.copy(self)
+        other.graph = copy.copy(self.graph)
+        other.graph.nodes = [n._replace(call=resizer.call(n.call)) for n in self.graph.nodes]
+        # A number that follows from the sizes, such as the 1/n of a mean's gradient, is one too.
+        other.scalars = [resizer.number(int(number.view(INT))) for number in self.scalars]
+        return other
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _TracedBody:
+    traced: Traced
+    arguments: Arguments
+    sources: Sequence[Operand | Number]  # What each placeholder stands for.
+    returns: list[Returned]
+    writes: list[Write]
+    name_checks: bool
+
+    def __repr__(self) -> str:
+        graph = self.traced.graph
+        nodes = [(node.call, node.operands) for node in graph.nodes]
+        interface = self.arguments, self.returns, self.writes, self.traced.values, graph.outputs
+        return repr((nodes, interface))
+
+    def resized(self, resizer: forms.Resizer) -> "_TracedBody":
+        return dataclasses.replace(
+            self,
+            traced=self.traced.resized(resizer),
+            arguments=forms.resized(resizer, self.arguments, has_sizes=True),
+            returns=forms.resized(resizer, self.returns, has_sizes=True),
+            writes=[w._replace(layout=forms.resized(resizer, w.layout)) for w in self.writes],
+        )
+
+    def __call__(self, values: Values) -> Results:
+        def value_of(item: Operand | Number) -> Any:
+            if isinstance(item, Operand):
+                return values.operands[item.index]
+            assert item.index is not None and item.dtype is not None
+            return cast(values.scalars[item.index], JAX_DTYPES[item.dtype])
+
+        traced, graph = self.traced, self.traced.graph
+        known = {value: value_of(self.sources[index]) for index, value in traced.values.items()}
+        numbers = {
+            index: from_bits(traced.scalars[index], graph.scalars[index], node.call.computes)
+            for node in graph.nodes
+            for index in range(node.scalars.start, node.scalars.stop)
+            if not isinstance(traced.scalars[index], np.generic)
+        }
+        arrays, failures = traced.emit(graph.nodes, graph.outputs, known, values.seed, numbers)
+        own = [check for node in graph.nodes for check in node.call.checks]
+        checks.forward_all(named_checks(graph.nodes) if self.name_checks else own, failures)
+        return Results(self.returns, self.writes, arrays)
+
 
 def trace(
     function: Callable[[list[Any]], list[Any]],
@@ -122,19 +181,5 @@ def trace(
         pairs = zip(returns, layouts, strict=True)
         returns = [theirs if ours is not None and theirs else ours for ours, theirs in pairs]
     writes = [Write(operand.index, operand) for operand in written]
-    traced = Traced(launch, graph := RecordedGraph(launch))
-    found = named_checks(graph.nodes) if name_checks else [check for _, check in graph.checks]
-
-    def body(values: Values) -> Results:
-        def value_of(item: Operand | Number) -> Any:
-            if isinstance(item, Operand):
-                return values.operands[item.index]
-            assert item.index is not None and item.dtype is not None
-            return cast(values.scalars[item.index], JAX_DTYPES[item.dtype])
-
-        known = {value: value_of(sources[index]) for index, value in traced.values.items()}
-        arrays, failures = traced.emit(graph.nodes, graph.outputs, known, values.seed, {})
-        checks.forward_all(found, failures)
-        return Results(returns, writes, arrays)
-
-    return body
+    traced = Traced(launch, RecordedGraph(launch))
+    return _TracedBody(traced, arguments, sources, returns, writes, name_checks)

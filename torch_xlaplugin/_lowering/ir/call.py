@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from torch_xlaplugin._lowering.ir import bounds, checks
+from torch_xlaplugin._lowering.ir import bounds, checks, forms
 from torch_xlaplugin._lowering.ir.specs import (
     Arguments,
     Layout,
@@ -80,7 +80,19 @@ class Results(NamedTuple):
     arrays: list[Any]  # One for each Layout in `returns`, then one for each write.
 
 
+# One that can be traced at other sizes also has `resized`, and a `repr` that says all of its form.
 Body = Callable[[Values], Results]
+
+
+def resized_body(resizer: forms.Resizer, body: Any) -> Any:
+    if not hasattr(body, "resized"):
+        raise forms.FixedError("Its lowering takes only fixed shapes.")
+    return body.resized(resizer)
+
+
+def form_of(name: str, deterministic: bool, body: Body) -> forms.Form:
+    sizes = forms.Collector()
+    return sizes.form(name, deterministic, resized_body(sizes, body))
 
 
 def fit(value: Any, layout: Layout) -> Array:
@@ -100,22 +112,34 @@ class Call:
     checks: list[checks.Check]
     computes = True  # Unlike an `Access`, which only moves values.
     built_from: str | None = None  # For the disk cache's key. None if a user's code is involved.
-    _original: "Call"
-    _variant = ""  # See `unchecked` and `flagged`.
+    _original: "Call | None" = None
+    _variant = ""  # The property of `_original` that has made this copy.
 
     def __init__(
         self, name: str, arguments: Arguments, body: Body, changing: Arguments = ()
     ) -> None:
-        self.id = next(_ids)
         self.name = name
-        self.arguments: list[Any] = list(arguments)
         self.deterministic = is_deterministic(name)
-        flat = list(leaves(arguments))
-        self._operands = [item.spec for item in flat if isinstance(item, Operand)]
-        slots = [item for item in flat if isinstance(item, Number) and item.index is not None]
-        self.scalars = [FLOAT if isinstance(slot.value, float) else INT for slot in slots]
+        slots = [n for n in leaves(arguments) if isinstance(n, Number) and n.index is not None]
+        self._slots = [FLOAT if isinstance(slot.value, float) else INT for slot in slots]
+        self._bind(arguments, body)
+        self._trace()
+        # Lists of scalars are how optimizers pass bias corrections, which change at every step.
+        listed = leaves([*changing, *(item for item in arguments if isinstance(item, list))])
+        self.varying = [n.index for n in listed if isinstance(n, Number) and n.index is not None]
+        self.varying += [len(self._slots)] * self.random
+        self.scalars = self._slots + [INT] * self.random
 
+    def _bind(self, arguments: Arguments, body: Body) -> None:
+        self.id = next(_ids)
+        self.arguments: list[Any] = list(arguments)
+        self._body = body
+        self._operands = [item.spec for item in leaves(arguments) if isinstance(item, Operand)]
+        self._jitted: Any = None
+
+    def _trace(self) -> None:
         needed: list[object] = []
+        body, seen = self._body, {}
 
         def run(
             operands: list[Array], scalars: list[Array], seed: Array
@@ -123,20 +147,21 @@ class Call:
             token = _needed.set(needed)
             try:
                 with checks.collecting() as found:
-                    self.returns, self.writes, arrays = body(Values(operands, scalars, seed))
+                    returns, writes, arrays = body(Values(operands, scalars, seed))
             finally:
                 _needed.reset(token)
-            self.checks = [check for check, _ in found]
-            layouts = [item for item in leaves(self.returns) if isinstance(item, Layout)]
-            layouts += [write.layout for write in self.writes]
+            seen.update(returns=returns, writes=writes, checks=[check for check, _ in found])
+            layouts = [item for item in leaves(returns) if isinstance(item, Layout)]
+            layouts += [write.layout for write in writes]
             fitted = [fit(array, layout) for array, layout in zip(arrays, layouts, strict=True)]
             return fitted, [failed for _, failed in found]
 
-        run.__name__ = name.replace("::", "_")
-        self._jitted = jax.jit(run)
-        scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in self.scalars]
+        run.__name__ = self.name.replace("::", "_")
+        jitted = jax.jit(run)
+        scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in self._slots]
         with jax.enable_x64(True):
-            traced = self._jitted.trace(self._operands, scalars, jax.ShapeDtypeStruct((), INT))
+            traced = jitted.trace(self._operands, scalars, jax.ShapeDtypeStruct((), INT))
+        vars(self).update(seen)
 
         # An operand of which only the shape matters is no edge of the graph.
         jaxpr = traced.jaxpr.jaxpr
@@ -149,12 +174,61 @@ class Call:
         self.raises_at_call = any(
             check.at_call or check.error is torch.linalg.LinAlgError for check in self.checks
         )
-        # Lists of scalars are how optimizers pass bias corrections, which change at every step.
-        listed = leaves([*changing, *(item for item in arguments if isinstance(item, list))])
-        self.varying = [n.index for n in listed if isinstance(n, Number) and n.index is not None]
-        if self.random:
-            self.varying.append(len(self.scalars))
-            self.scalars.append(INT)
+        self._jitted = jitted
+
+    @property
+    def is_variant(self) -> bool:
+        return self._original is not None
+
+    def _interface(self) -> object:
+        return self.reads, self.random, len(self.checks), len(self.results)
+
+    def _traced_like_this(self, arguments: Arguments, body: Body) -> "Call":
+        other = self._copy()
+        other._original = None
+        other._bind(arguments, body)
+        other._trace()
+        if other._interface() != self._interface():
+            raise forms.FixedError(f"{self.name} reads other operands at other sizes.")
+        return other
+
+    @functools.cached_property
+    def form(self) -> forms.Form:
+        if self._original:
+            name, sizes = self._original.form
+            return forms.Form(forms.name_of((name, self._variant, self.reads)), sizes)
+        try:
+            return form_of(self.name, self.deterministic, self._body)
+        except forms.FixedError:
+            return forms.Form(forms.name_of((self.name, len(self.scalars))), [self.id])
+
+    def resized(self, resizer: forms.Resizer) -> "Call":
+        """This call with other sizes, which `resizer` is asked for in the order of `form`."""
+        if self._original:
+            return getattr(resizer.call(self._original), self._variant)
+        body = resized_body(resizer, self._body)
+        other = self._traced_like_this(body.arguments, body)
+        other.built_from = None
+        return other
+
+    def untraced(
+        self, arguments: Arguments, body: Body, returns: list[Returned], writes: list[Write]
+    ) -> "Call":
+        """A call of this form that is traced only if a program needs it at its exact sizes."""
+        other = self._copy(returns=returns, writes=writes)
+        other._original = None
+        other._bind(arguments, body)
+        other.operands = [other._operands[i] for i in self.reads]
+        layouts = [item for item in leaves(returns) if isinstance(item, Layout)]
+        other.results = [x.spec for x in (*layouts, *(write.layout for write in writes))]
+        return other
+
+    def _function(self) -> Any:
+        if self._original:
+            return self._original._function()
+        if not self._jitted:
+            self._jitted = self._traced_like_this(self.arguments, self._body)._jitted
+        return self._jitted
 
     @property
     def recipe(self) -> str | None:
@@ -173,7 +247,7 @@ class Call:
 
     def _copy(self, **changes: Any) -> "Call":
         other = copy.copy(self)
-        for cached in "_reading_all", "unchecked", "flagged":
+        for cached in "_reading_all", "unchecked", "flagged", "form":
             vars(other).pop(cached, None)
         # Keep the original alive, so that equal calls go on getting the same ids.
         vars(other).update(changes, id=next(_ids), _original=self)
@@ -183,7 +257,8 @@ class Call:
     def _reading_all(self) -> "Call":
         unread = {write.operand for write in self.writes} - {*self.reads}
         reads = [i for i in range(len(self._operands)) if i not in unread]
-        return self._copy(reads=reads, operands=[self._operands[i] for i in reads])
+        operands = [self._operands[i] for i in reads]
+        return self._copy(_variant="_reading_all", reads=reads, operands=operands)
 
     @functools.cached_property
     def unchecked(self) -> "Call":
@@ -204,7 +279,7 @@ class Call:
                 for i, spec in enumerate(self._operands)
             ]
         *scalars, seed = scalars if self.random else (*scalars, INT.type(0))
-        results, failures = self._jitted(list(operands), scalars, seed)
+        results, failures = self._function()(list(operands), scalars, seed)
         if self._variant == "flagged":
             results.append(functools.reduce(lax.bitwise_or, failures))
         return results, failures if self.checks else []

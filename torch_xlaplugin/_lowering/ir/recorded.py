@@ -54,6 +54,11 @@ class RecordedGraph:
         self.outputs = list(islice(words, next(words)))
         self.donated = list(islice(words, next(words)))
 
+    @property
+    def exact(self) -> "RecordedGraph":
+        """The graph as it was recorded, before any padding."""
+        return self
+
     @functools.cached_property
     def hash(self) -> str:
         """Names the structure. Unlike the key, it is the same in every process."""

@@ -1,6 +1,7 @@
 """Descriptions of tensors and numbers, and the dtypes that torch and JAX share."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array, lax
-from torch._prims_common import is_non_overlapping_and_dense_or_false, make_contiguous_strides_for
+from torch._prims_common import is_non_overlapping_and_dense_or_false
 
 from torch_xlaplugin._lowering.ir.rounding import rounded
 
@@ -48,7 +49,9 @@ class Layout:
 
     @staticmethod
     def contiguous(shape: Sequence[int], dtype: torch.dtype) -> "Layout":
-        return Layout(tuple(shape), make_contiguous_strides_for(tuple(shape)), dtype)
+        spans = [size or 1 for size in shape]
+        strides = (math.prod(spans[dim + 1 :]) for dim in range(len(spans)))
+        return Layout(tuple(shape), tuple(strides), dtype)
 
     @property
     def spec(self) -> jax.ShapeDtypeStruct:

@@ -1,5 +1,6 @@
 """Reads and writes of a storage through a view. csrc/trace/cell.cpp records them."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from torch_xlaplugin._base.extension import _C
+from torch_xlaplugin._lowering.ir import forms
 from torch_xlaplugin._lowering.ir.call import FLAG, INT, Scalars
 from torch_xlaplugin._lowering.ir.checks import Check
 from torch_xlaplugin._lowering.ir.specs import Layout
@@ -55,6 +57,7 @@ class Access:
     is_block: bool
     view: Layout
     base: Layout
+    _words: Sequence[int] = ()  # What it was decoded from.
 
     def __post_init__(self) -> None:
         self.name = ("xla::blank", "xla::read_view", "xla::write_view")[self.kind]
@@ -77,7 +80,16 @@ class Access:
 
     @property
     def recipe(self) -> str:
-        return repr(vars(self))
+        return repr((self.name, self.conj, self.neg, self.is_block, self.view, self.base))
+
+    @functools.cached_property
+    def form(self) -> forms.Form:
+        return form_of(self._words)
+
+    def resized(self, resizer: forms.Resizer) -> "Access":
+        return decode(
+            [resizer.number(word) if is_size else word for word, is_size in _sizes(self._words)]
+        )
 
     def emit(self, operands: Sequence[Array], scalars: Scalars) -> tuple[list[Array], list[Array]]:
         spec = self.view.spec
@@ -207,5 +219,23 @@ def decode(words: Sequence[int]) -> Access:
 
     found = list(layouts(iter(rest)))
     if kind in (RESTORE, EITHER):
-        return (Restore if kind == RESTORE else Either)(found[0])
-    return Access(kind, bool(conj), bool(neg), bool(is_block), found[0], found[-1])
+        access: Access = (Restore if kind == RESTORE else Either)(found[0])
+    else:
+        access = Access(kind, bool(conj), bool(neg), bool(is_block), found[0], found[-1])
+    access._words = words
+    return access
+
+
+def _sizes(words: Sequence[int]) -> Iterator[tuple[int, bool]]:
+    """Each word, and whether it is a size or a stride that the access's form leaves out."""
+    dtype = 4
+    for index, word in enumerate(words):
+        if index == dtype + 2 + 2 * words[dtype + 1]:
+            dtype = index
+        yield word, index > dtype + 1 and word > 1
+
+
+def form_of(words: Sequence[int]) -> forms.Form:
+    """The form of `decode(words)`, which is quicker to find without it."""
+    sizes = forms.Collector()
+    return sizes.form([sizes.number(word) if is_size else word for word, is_size in _sizes(words)])

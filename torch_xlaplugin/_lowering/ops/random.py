@@ -68,11 +68,17 @@ def survivors(seed: Array, p: Any, shape: tuple[int, ...]) -> Array:
     """A dropout mask, each element of which is false with probability `p`.
 
     Element i takes the high bits of SplitMix64's output i. That generator, which csrc/device uses
-    too, mixes with two multiplications per element, where Philox needs twenty.
+    too, mixes with two multiplications per element, where Philox needs twenty. If the last two
+    axes are padded, `seed` is a vector in which their true sizes follow it.
     """
-    size = math.prod(shape)
-    is_small = isinstance(size, int) and size <= 2**32
-    index = lax.iota(jnp.uint32 if is_small else jnp.uint64, size).reshape(shape)
+    if seed.ndim:
+        seed, rows, columns = seed
+        planes = jnp.arange(math.prod(shape[:-2])).reshape(*shape[:-2], 1, 1)
+        index = (planes * rows + jnp.arange(shape[-2])[:, None]) * columns + jnp.arange(shape[-1])
+    else:
+        size = math.prod(shape)
+        is_small = isinstance(size, int) and size <= 2**32
+        index = lax.iota(jnp.uint32 if is_small else jnp.uint64, size).reshape(shape)
     bits = seed.astype(jnp.uint64) + index.astype(jnp.uint64) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)

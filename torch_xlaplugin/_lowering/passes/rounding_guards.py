@@ -10,6 +10,7 @@ from jax import ShapeDtypeStruct
 
 from torch_xlaplugin._lowering.ir import rounding
 from torch_xlaplugin._lowering.ir.graph import Graph, Inserted, Node
+from torch_xlaplugin._lowering.selection import are_fixed
 
 MAX_SMALL_SUM = 1 << 14  # XLA:CPU stores the operand of a larger sum before it sums.
 
@@ -22,7 +23,7 @@ OPAQUE_OPERANDS = re.compile(rf"{_OPAQUE_RESULTS.pattern}|aten::(addmm|baddbmm)"
 
 def _needs_guards(node: Node) -> bool:
     call = node.call
-    if call.name == "aten::sum" and call.operands and call.results:
+    if call.name == "aten::sum" and call.operands and call.results and are_fixed(*call.operands):
         # A large sum's operand is already stored, and a guard would store it again.
         return call.operands[0].size <= max(MAX_SMALL_SUM, 32 * call.results[0].size)
     return call.computes and not OPAQUE_OPERANDS.fullmatch(call.name)

@@ -1,0 +1,72 @@
+"""Chooses the bucket for a graph, and says which runs may use it."""
+
+import itertools
+import math
+from typing import Any
+
+from torch_xlaplugin._base.extension import _C
+from torch_xlaplugin._lowering.dynamic.buckets import Bucket, Relations, Values, rounded_up
+from torch_xlaplugin._lowering.dynamic.graphs import PaddedGraph
+from torch_xlaplugin._lowering.dynamic.templates import Sample, Template
+from torch_xlaplugin._lowering.ir.sizes import varies
+from torch_xlaplugin._runtime import client
+
+# A compile costs as much as thousands of small steps, so a size is padded up to the greatest of
+# these that adds little work: this share of the step's, or too little to matter at all.
+_FLOORS = 1024, 512, 256, 128, 64, 32, 16
+_CHEAP_SHARE = 1 / 8
+_CHEAP_NS_ON_THE_HOST, _CHEAP_NS_ON_AN_ACCELERATOR = 500_000, 5_000_000  # As the host would need.
+
+# A run takes a larger bucket than its own if that has a program, up to this multiple of its work.
+_MAX_WORK = 1.5
+
+_numbers = itertools.count()
+
+
+def _cheap_ns() -> int:
+    return _CHEAP_NS_ON_THE_HOST if client.platform().is_host else _CHEAP_NS_ON_AN_ACCELERATOR
+
+
+def _shapes(call: Any) -> list[tuple[Any, ...]]:
+    return [spec.shape for spec in (*call.operands, *call.results)]
+
+
+class Bucketed:
+    """The padded graph of one bucket."""
+
+    def __init__(self, template: Template, launch: _C.Launch) -> None:
+        self.key = f"bucket {next(_numbers)}".encode()  # In the cache of programs.
+        self.has_failed = False  # Its program did not compile, or did not fit the memory.
+        works = dict.fromkeys(map(id, template.dynamic.values()), 0)
+        for index, dynamic in template.dynamic.items():
+            works[id(dynamic)] += launch.signature(index).sized_work_ns
+        shapes = {id(each): _shapes(each.call) for each in template.dynamic.values()}
+        sizes = {n.values: n for own in shapes.values() for s in own for n in s if varies(n)}
+
+        def added_ns(extents: dict[Values, int]) -> float:
+            def growth(shape: tuple[Any, ...]) -> float:
+                return math.prod(extents[n.values] / n.value for n in shape if varies(n))
+
+            return sum(
+                work * (max(map(growth, shapes[call]), default=1) - 1)
+                for call, work in works.items()
+            )
+
+        relations, cheap = Relations(sizes), max(_CHEAP_SHARE * launch.work_ns, _cheap_ns())
+        self._floor = next((n for n in _FLOORS if added_ns(relations.extents(n)) <= cheap), 0)
+        extents = relations.extents(self._floor)
+        self.work_ns = launch.work_ns + added_ns(extents)
+        self.roots = [(sizes[values], extents[values]) for values in relations.roots]
+        self.graph = PaddedGraph(template, Bucket(extents))
+        self.padding = None if self.graph.refusals else self.graph.padding()
+
+    def registers(self, sample: Sample, work_ns: int) -> list[int] | None:
+        """The sizes of a run, or None if it should not use this bucket."""
+        registers = self.graph.template.registers(sample)
+        if registers is None or not self.graph.bucket.holds(registers):
+            return None
+        is_own = all(
+            rounded_up(max(registers[size.register], self._floor)) == extent
+            for size, extent in self.roots
+        )
+        return registers if is_own or self.work_ns <= _MAX_WORK * work_ns + _cheap_ns() else None

@@ -1,0 +1,202 @@
+"""Decides how a graph runs that has no program of its own: padded, in pieces, or compiled as it is.
+
+The first graph of a structure gets an exact program. One that differs from it only in sizes shows
+which sizes vary, and from then on buckets serve. No decision depends on a clock.
+"""
+
+import dataclasses
+import itertools
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+import torch
+
+from torch_xlaplugin._base import settings, statistics
+from torch_xlaplugin._base.extension import _C
+from torch_xlaplugin._executor.shapes.bucketing import Bucketed
+from torch_xlaplugin._executor.shapes.outlines import Outline
+from torch_xlaplugin._executor.shapes.splitting import Splitter
+from torch_xlaplugin._lowering.dynamic.templates import Sample, Template
+from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
+
+_MAX_SAMPLES = 8
+_MAX_BUCKETS = 64
+_MAX_PIECES = 256
+
+# A shape gets an exact program after all if it has run this often, at short intervals, and is one
+# of a few or makes up most of the runs.
+_RUNS_FOR_EXACT, _MAX_INTERVAL, _FEW_SHAPES = 16, 64, 8
+
+V = TypeVar("V")
+
+
+class _Recent(OrderedDict[bytes, V], Generic[V]):
+    def __init__(self, most: int, make: Callable[[], V]) -> None:
+        super().__init__()
+        self._most, self._make = most, make
+
+    def use(self, key: bytes) -> V:
+        if key not in self:
+            self[key] = self._make()
+            if len(self) > self._most:
+                self.popitem(last=False)
+        self.move_to_end(key)
+        return self[key]
+
+
+class Padded(NamedTuple):
+    bucket: Bucketed
+    sizes: np.ndarray  # The program's last input.
+
+
+@dataclasses.dataclass
+class _Family:
+    """The graphs with one structure."""
+
+    buckets: list[Bucketed] = dataclasses.field(default_factory=list)  # The smallest comes first.
+    starts: list[int] | None = None  # Where they are split, once that has been decided.
+    refusal: str = ""  # Why they cannot be padded.
+    shapes: int = 0
+    runs: int = 0
+
+
+@dataclasses.dataclass
+class _Route:
+    """What has been decided for one key. With neither `starts` nor `padded` it runs as it is."""
+
+    family: _Family | None = None
+    starts: list[int] | None = None
+    padded: Padded | None = None
+    offsets: bytes = b""  # The scalars that `padded` has taken for sizes.
+    first_launch: int = 0
+    runs: int = 0
+
+
+class Router:
+    def __init__(self) -> None:
+        self._is_enabled = not settings.flag("XLA_STATIC_SHAPES")
+        self._splitter = Splitter()
+        self._routes = _Recent(256, _Route)  # By key.
+        self._families = _Recent(128, _Family)  # By structure.
+        self._samples: _Recent[list[Sample]] = _Recent(128, list)  # By sequence of forms.
+        self._pieces: list[_C.Launch] = []  # Of the latest split.
+        self._inputs: deque[tuple[int | None, ...]] = deque(maxlen=32)  # None is a dynamic size.
+        self._launches = 0
+
+    def will_be_padded(self, shape: tuple[int, ...]) -> bool:
+        """Whether a bucket has an input that a tensor of this shape is likely to be."""
+        return any(
+            len(each) == len(shape)
+            and all(n in (None, own) for n, own in zip(each, shape, strict=True))
+            for each in self._inputs
+        )
+
+    def refusal(self, key: bytes) -> str:
+        route = self._routes.get(key)
+        return route.family.refusal if route and route.family else ""
+
+    def route(self, launch: _C.Launch) -> list[_C.Launch] | Padded | None:
+        """The pieces that take the launch's place, or its bucket. None asks for an exact program."""
+        if not self._is_enabled or launch.has_replay:
+            return None
+        self._launches += 1
+        route = self._routes.use(launch.key)
+        if not route.family or (route.padded and route.offsets != _offsets(route.padded, launch)):
+            with jax.enable_x64(True):
+                self._decide(launch, route)
+        if route.starts:
+            statistics.count("SplitStep")
+            self._pieces = launch.split(route.starts)
+            return self._pieces
+        if route.padded and self._deserves_exact(route):
+            route.padded = None
+        return route.padded
+
+    def give_up(self, launch: _C.Launch, why: str) -> None:
+        """The launch's bucket has failed, so it and those like it get exact programs."""
+        route = self._routes.use(launch.key)
+        assert route.family and route.padded
+        route.padded.bucket.has_failed, route.padded, route.family.refusal = True, None, why
+
+    def _deserves_exact(self, route: _Route) -> bool:
+        family = route.family
+        assert family
+        route.runs, family.runs = route.runs + 1, family.runs + 1
+        return (
+            route.runs >= _RUNS_FOR_EXACT
+            and self._launches - route.first_launch <= _MAX_INTERVAL * route.runs
+            and (family.shapes <= _FEW_SHAPES or 2 * route.runs > family.runs)
+            # These flags promise equal bits for equal operands.
+            and not torch.are_deterministic_algorithms_enabled()
+            and not torch.backends.cudnn.deterministic
+        )
+
+    def _note(self, forms: np.ndarray, sample: Sample) -> list[Sample]:
+        samples = self._samples.use(forms.tobytes())
+        others = [x for x in samples if not all(map(np.array_equal, x, sample))]
+        # The first ones stay, so that what has varied is not taken for fixed again.
+        samples[:] = *others[: _MAX_SAMPLES - 1], sample
+        return samples
+
+    def _decide(self, launch: _C.Launch, route: _Route) -> None:
+        outline = Outline(launch)
+        family = self._families.use(outline.structure)
+        family.shapes += route.family is None
+        is_piece = any(launch is piece for piece in self._pieces)
+        if family.starts is None and not family.buckets and not is_piece:
+            starts, changing, earlier = self._splitter.find(launch, outline)
+            family.starts = starts or None
+            if changing and earlier:
+                self._note(outline.forms[changing], earlier)
+        padded = None if family.starts else self._padded(launch, outline, family)
+        route.family, route.starts, route.padded = family, family.starts, padded
+        route.offsets = _offsets(padded, launch) if padded else b""
+        route.first_launch, route.runs = self._launches, 0
+
+    def _padded(self, launch: _C.Launch, outline: Outline, family: _Family) -> Padded | None:
+        work_ns = launch.work_ns
+        for bucket in family.buckets:
+            if (registers := bucket.registers(outline.sample, work_ns)) is not None:
+                return (
+                    None
+                    if bucket.has_failed
+                    else Padded(bucket, bucket.graph.true_sizes(registers))
+                )
+        samples = self._note(outline.forms, outline.sample)
+        is_new = any(not np.array_equal(each.sizes, outline.sample.sizes) for each in samples)
+        if not is_new or (family.refusal and not family.buckets):
+            return None
+        bucket = Bucketed(Template(RecordedGraph(launch), samples), launch)
+        graph = bucket.graph
+        if graph.is_inconsistent:  # The samples come from graphs that are wired otherwise.
+            del samples[:-1]
+        elif graph.refusals:
+            self._split_around(graph.refusals, outline, family, samples)
+        elif (registers := bucket.registers(outline.sample, work_ns)) is not None:
+            family.buckets = sorted(
+                [*family.buckets[-_MAX_BUCKETS:], bucket], key=lambda b: b.work_ns
+            )
+            self._inputs += set(graph.input_patterns()) - set(self._inputs)
+            return Padded(bucket, graph.true_sizes(registers))
+        return None
+
+    def _split_around(
+        self, refusals: dict[int, str], outline: Outline, family: _Family, samples: list[Sample]
+    ) -> None:
+        """Operators with no rule get pieces of their own, which alone are compiled for each size."""
+        count = len(outline)
+        starts = [i for i in range(1, count) if (i in refusals) != (i - 1 in refusals)]
+        if not 0 < len(starts) < _MAX_PIECES:
+            family.refusal = refusals[min(refusals)]
+            return
+        family.starts = starts
+        for start, end in itertools.pairwise([0, *starts, count]):
+            for sample in samples[:-1]:
+                self._note(outline.forms[start:end], outline.part(sample, start, end))
+
+
+def _offsets(padded: Padded, launch: _C.Launch) -> bytes:
+    return launch.scalars[padded.bucket.graph.template.offsets].tobytes()
