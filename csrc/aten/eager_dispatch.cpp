@@ -170,6 +170,8 @@ bool suits_the_host(Entry& entry, const Arguments& arguments) {
     for (const at::Tensor* operand : arguments.operands) {
       const Value& value = checked_cell(*operand).value;
       if (value && !(value.data() && value.data()->host)) return false;
+      // This step will leave the parameter on the device, so the next would have another graph.
+      if (operand->requires_grad() && !step_trace().cells.empty()) return false;
     }
     if (entry.is_small) return *entry.is_small;
   }
@@ -306,7 +308,7 @@ bool share_eagerly(const at::Tensor& to, const at::Tensor& from) {
 
 std::optional<at::Tensor> read_eagerly(const at::Tensor& tensor) {
   static Metric &time = metric("TransferFromDeviceTime"), &volume = metric("InboundData");
-  if (!interprets() || (!is_accelerator && (runs_in_flight || is_watched))) return std::nullopt;
+  if (!interprets() || runs_in_flight || is_watched) return std::nullopt;
   int64_t start_ns = now_ns();
   at::Tensor cpu_view;
   std::shared_ptr<OpLog> ended;
@@ -319,12 +321,9 @@ std::optional<at::Tensor> read_eagerly(const at::Tensor& tensor) {
     if (!bytes) return std::nullopt;
     cpu_view = tensor_over(*bytes, geometry_of(tensor));
     if (cell.value.data()->segment == step_trace().segment) {
-      if (step_trace().cells.empty()) {
-        ended = end_segment(/*wanted=*/false);
-        ++eager_reads;
-      } else if (!is_accelerator) {
-        return std::nullopt;  // The read is a cut, as it will be once these calls are recorded.
-      }
+      if (!step_trace().cells.empty()) return std::nullopt;  // The read is a cut.
+      ended = end_segment(/*wanted=*/false);
+      ++eager_reads;
     }
   }
   if (int64_t end_ns = now_ns(); !is_accelerator) {

@@ -153,6 +153,13 @@ class Launch {
     });
   }
 
+  // The shape of each input's buffer, or none if that has no padding.
+  std::vector<std::vector<int64_t>> paddings() const {
+    std::vector<std::vector<int64_t>> shapes;
+    for (const auto& data : graph.inputs) shapes.push_back(c10::IntArrayRef(data->padded).vec());
+    return shapes;
+  }
+
   void pad(std::shared_ptr<Padding> padding) { padding_ = std::move(padding); }
 
   int64_t work_ns() const {
@@ -396,6 +403,7 @@ void bind_launch(py::module_& module) {
       .def("signature", &Launch::signature)
       .def("structure", &Launch::structure)
       .def("split", &Launch::split)
+      .def("paddings", &Launch::paddings)
       .def("pad", &Launch::pad)
       .def_property_readonly("is_small", &Launch::is_small)
       .def_property_readonly("key", &Launch::key)

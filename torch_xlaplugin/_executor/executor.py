@@ -27,6 +27,7 @@ from torch_xlaplugin._executor.flight import Flight, Run
 from torch_xlaplugin._executor.recovery import out_of_memory, poison
 from torch_xlaplugin._executor.recovery.rollback import roll_back
 from torch_xlaplugin._executor.shapes import routing
+from torch_xlaplugin._executor.shapes.bucketing import DIRECT, Route
 from torch_xlaplugin._executor.tiering import interpreting
 from torch_xlaplugin._executor.tiering.execution_mode import ExecutionMode
 from torch_xlaplugin._executor.tiering.policy import Policy
@@ -110,7 +111,7 @@ class Executor:
             self._launches.popleft()
             return
         is_decided = self.programs.known(launch.key) or self.eager_mode or self._eager_debugging
-        route = None if is_decided else self.router.route(launch)
+        route = DIRECT if is_decided else self.router.route(launch)
         if isinstance(route, list):
             self._launches.popleft()
             self._launches.extendleft(route[::-1])
@@ -119,24 +120,23 @@ class Executor:
         try:
             found = self._find(launch, route)
         except RefusedError as refusal:
-            if not route:
+            if not route.bucket:
                 raise
             self.router.give_up(launch, f"its padded program failed ({refusal.__cause__})")
-            found = self._find(launch, route := None)
-        self._run(launch, *found, [route.sizes] if route else [])
+            found = self._find(launch, route := Route(is_piece=route.is_piece))
+        self._run(launch, *found, [] if route.sizes is None else [route.sizes])
 
     def _find(
-        self, launch: _C.Launch, padded: routing.Padded | None
+        self, launch: _C.Launch, route: Route
     ) -> tuple[Program, Compiled, list[Any] | None]:
         """A program that has room to run, and the launch's inputs if it took them to choose one."""
-        bucket = padded.bucket if padded else None
-        launch.pad(bucket and bucket.padding)
+        launch.pad(route.bucket.padding if route.bucket else None)
         inputs = request = None
         if placements.is_sharded():
             with jax.enable_x64(True), _as_refusal:
                 request = targets.request(launch, inputs := launch.inputs())
-            request = request._replace(inputs=request.inputs + ((),) * bool(padded))
-        program, executable = self.programs.find(launch, launch.scalars, request, bucket)
+            request = request._replace(inputs=request.inputs + ((),) * bool(route.bucket))
+        program, executable = self.programs.find(launch, launch.scalars, request, route)
         if program.is_large:
             # The CPU allocates as a run is queued, so two large runs would need twice the memory.
             self.flight.wait()
@@ -181,7 +181,7 @@ class Executor:
         if events.listeners:
             events.emit(Kind.DISPATCH, started, program=program, replayed=launch.has_replay)
         statistics.count("ExecuteComputation")
-        if program.bucket:
+        if sizes:
             statistics.count("PaddedRun")
         statistics.sample("TensorsGraphSize", len(graph.nodes))
         statistics.sample("InputOutputAliasCount", len(graph.donated))

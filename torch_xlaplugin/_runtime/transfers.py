@@ -94,7 +94,8 @@ def fetch(buffer: jax.Array | np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     array = client.platform().to_host(buffer)
     if array.shape != shape:
         array = array[tuple(map(slice, shape))].copy()  # Without the padding of uneven shards.
-    _account(*_DOWNLOAD, start, array)
+    if isinstance(buffer, jax.Array) or client.platform().is_host or not _C.interprets():
+        _account(*_DOWNLOAD, start, array)
     return array
 
 

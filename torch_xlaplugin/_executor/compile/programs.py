@@ -13,7 +13,7 @@ from jax.stages import Compiled, Lowered
 from torch_xlaplugin._base import events, statistics
 from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._executor.compile import compiler, recompiles, targets
-from torch_xlaplugin._executor.shapes.bucketing import Bucketed
+from torch_xlaplugin._executor.shapes.bucketing import DIRECT, Route
 from torch_xlaplugin._lowering.ir.call import FLOAT, INT
 from torch_xlaplugin._lowering.ir.printing import node_sites
 from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
@@ -86,7 +86,7 @@ class Program:
         self.sites = node_sites(graph.exact, launch.sites)
         self.change: recompiles.Change | None = None  # How it differs from the nearest earlier one.
 
-        self.bucket: Bucketed | None = None
+        self.route = DIRECT
 
         self.runs = 0
         self.is_large = False  # Whether each run allocates much of the host's memory.
@@ -164,17 +164,19 @@ class ProgramCache:
         launch: _C.Launch,
         request: targets.Request | None,
         seen: np.ndarray | None = None,
-        bucket: Bucketed | None = None,
+        route: Route = DIRECT,
     ) -> Program:
         """Begins to compile, in place of any program that the graph or its bucket has."""
+        bucket = route.bucket
         key, begun = ((bucket or launch).key, request), events.now()
         if earlier := self.entries.pop(key, None):
             target = earlier.target
         else:
-            target = targets.choose(bucket.graph if bucket else RecordedGraph(launch), request)
+            graph = bucket.graph if bucket else RecordedGraph(launch)
+            target = targets.choose(graph, request, route.is_piece)
         self._make_room(target.graph)
         program = self.entries[key] = Program(target, launch, earlier, seen, self._compiler)
-        program.bucket = bucket
+        program.route = route
         fixed = earlier.fixed.tolist() if earlier else []
         program.change = self.recompiles.note(
             program.graph.exact, program.sites, program.constants, fixed
@@ -187,19 +189,19 @@ class ProgramCache:
         launch: _C.Launch,
         bits: np.ndarray,
         request: targets.Request | None,
-        bucket: Bucketed | None = None,
+        route: Route = DIRECT,
     ) -> tuple[Program, Compiled]:
         """The program of a launch and its executable, compiled now if need be."""
         if client.platform().hardware.is_host and not _C.has_denormal_mode():
             denormals.set_threads(client.device())
-        key = (bucket or launch).key, request
+        key = (route.bucket or launch).key, request
         program = self.entries.get(key)
         begun = None
         if program and program.accepts(bits):
             statistics.count("CachedCompile")
         else:
             begun = events.now()
-            program = self.start(launch, request, bucket=bucket)
+            program = self.start(launch, request, route=route)
         self.entries.move_to_end(key)
         if program.executable:
             return program, program.executable

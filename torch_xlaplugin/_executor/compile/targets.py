@@ -266,11 +266,13 @@ class Sharded(Target):
             peers.begun[peers.everyone()] += 1
 
 
-def choose(graph: RecordedGraph, request: Request | None) -> Target:
+def choose(graph: RecordedGraph, request: Request | None, is_piece: bool = False) -> Target:
     if request:
         return Sharded(graph, request)
     if graph.collectives:
         return Ranks(graph)
     target = Target(graph, [client.device()])
-    target.packing_plan = packed_buffers.choose(graph) if world.current().size == 1 else None
+    # The other pieces of a step would take a packed buffer apart after every run.
+    if world.current().size == 1 and not is_piece:
+        target.packing_plan = packed_buffers.choose(graph)
     return target

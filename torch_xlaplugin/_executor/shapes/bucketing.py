@@ -2,7 +2,9 @@
 
 import itertools
 import math
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._lowering.dynamic.buckets import Bucket, Relations, Values, rounded_up
@@ -17,8 +19,11 @@ _FLOORS = 1024, 512, 256, 128, 64, 32, 16
 _CHEAP_SHARE = 1 / 8
 _CHEAP_NS_ON_THE_HOST, _CHEAP_NS_ON_AN_ACCELERATOR = 500_000, 5_000_000  # As the host would need.
 
-# A run takes a larger bucket than its own if that has a program, up to this multiple of its work.
-_MAX_WORK = 1.5
+# Up to this multiple of a run's work, a bucket is as good for it as its own.
+_MAX_WORK = 4 / 3
+# A size that no bucket fits may be an outlier. It gets a coarse bucket, which will fit more sizes,
+# if it would take this many runs for the further padding to cost as much as a compile.
+_RUNS_FOR_COARSE = 64
 
 _numbers = itertools.count()
 
@@ -34,7 +39,8 @@ def _shapes(call: Any) -> list[tuple[Any, ...]]:
 class Bucketed:
     """The padded graph of one bucket."""
 
-    def __init__(self, template: Template, launch: _C.Launch) -> None:
+    def __init__(self, template: Template, launch: _C.Launch, compile_ns: float) -> None:
+        """`compile_ns` is the cost of a compile if the bucket may be coarse, and otherwise 0."""
         self.key = f"bucket {next(_numbers)}".encode()  # In the cache of programs.
         self.has_failed = False  # Its program did not compile, or did not fit the memory.
         works = dict.fromkeys(map(id, template.dynamic.values()), 0)
@@ -54,19 +60,36 @@ class Bucketed:
 
         relations, cheap = Relations(sizes), max(_CHEAP_SHARE * launch.work_ns, _cheap_ns())
         self._floor = next((n for n in _FLOORS if added_ns(relations.extents(n)) <= cheap), 0)
-        extents = relations.extents(self._floor)
+        extents, coarse = relations.extents(self._floor), relations.extents(self._floor, True)
+        if _RUNS_FOR_COARSE * (added_ns(coarse) - added_ns(extents)) < compile_ns:
+            extents = coarse
         self.work_ns = launch.work_ns + added_ns(extents)
         self.roots = [(sizes[values], extents[values]) for values in relations.roots]
-        self.graph = PaddedGraph(template, Bucket(extents))
+        self.graph = PaddedGraph(template, Bucket(extents), launch.paddings())
         self.padding = None if self.graph.refusals else self.graph.padding()
 
-    def registers(self, sample: Sample, work_ns: int) -> list[int] | None:
-        """The sizes of a run, or None if it should not use this bucket."""
+    def registers(self, sample: Sample) -> list[int] | None:
+        """The sizes of a run, or None if they do not fit."""
         registers = self.graph.template.registers(sample)
-        if registers is None or not self.graph.bucket.holds(registers):
-            return None
+        return registers if registers is not None and self.graph.bucket.holds(registers) else None
+
+    def waste_ns(self, registers: list[int], work_ns: int) -> float:
+        """The work that a run would save in a bucket of its own."""
         is_own = all(
             rounded_up(max(registers[size.register], self._floor)) == extent
             for size, extent in self.roots
         )
-        return registers if is_own or self.work_ns <= _MAX_WORK * work_ns + _cheap_ns() else None
+        is_near = self.work_ns <= _MAX_WORK * work_ns + _cheap_ns()
+        return 0 if is_own or is_near else self.work_ns - work_ns
+
+
+class Route(NamedTuple):
+    """How a launch is to run."""
+
+    bucket: Bucketed | None = None
+    sizes: np.ndarray | None = None  # The last input of the bucket's program.
+    is_piece: bool = False
+    refusal: str = ""  # Why it has no bucket, although its sizes vary.
+
+
+DIRECT = Route()

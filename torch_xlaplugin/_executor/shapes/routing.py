@@ -16,7 +16,8 @@ import torch
 
 from torch_xlaplugin._base import settings, statistics
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._executor.shapes.bucketing import Bucketed
+from torch_xlaplugin._executor.tiering.policy import cost_ns
+from torch_xlaplugin._executor.shapes.bucketing import DIRECT, Bucketed, Route
 from torch_xlaplugin._executor.shapes.outlines import Outline
 from torch_xlaplugin._executor.shapes.splitting import Splitter
 from torch_xlaplugin._lowering.dynamic.templates import Sample, Template
@@ -47,9 +48,10 @@ class _Recent(OrderedDict[bytes, V], Generic[V]):
         return self[key]
 
 
-class Padded(NamedTuple):
+class _Padded(NamedTuple):
     bucket: Bucketed
     sizes: np.ndarray  # The program's last input.
+    waste_ns: float
 
 
 @dataclasses.dataclass
@@ -59,17 +61,18 @@ class _Family:
     buckets: list[Bucketed] = dataclasses.field(default_factory=list)  # The smallest comes first.
     starts: list[int] | None = None  # Where they are split, once that has been decided.
     refusal: str = ""  # Why they cannot be padded.
+    wasted_ns: float = 0  # In buckets that are too large, since the latest compile.
     shapes: int = 0
     runs: int = 0
 
 
 @dataclasses.dataclass
-class _Route:
+class _Decision:
     """What has been decided for one key. With neither `starts` nor `padded` it runs as it is."""
 
     family: _Family | None = None
     starts: list[int] | None = None
-    padded: Padded | None = None
+    padded: _Padded | None = None
     offsets: bytes = b""  # The scalars that `padded` has taken for sizes.
     first_launch: int = 0
     runs: int = 0
@@ -79,7 +82,7 @@ class Router:
     def __init__(self) -> None:
         self._is_enabled = not settings.flag("XLA_STATIC_SHAPES")
         self._splitter = Splitter()
-        self._routes = _Recent(256, _Route)  # By key.
+        self._decisions = _Recent(256, _Decision)  # By key.
         self._families = _Recent(128, _Family)  # By structure.
         self._samples: _Recent[list[Sample]] = _Recent(128, list)  # By sequence of forms.
         self._pieces: list[_C.Launch] = []  # Of the latest split.
@@ -94,44 +97,53 @@ class Router:
             for each in self._inputs
         )
 
-    def refusal(self, key: bytes) -> str:
-        route = self._routes.get(key)
-        return route.family.refusal if route and route.family else ""
+    def _is_piece(self, launch: _C.Launch) -> bool:
+        return any(launch is piece for piece in self._pieces)
 
-    def route(self, launch: _C.Launch) -> list[_C.Launch] | Padded | None:
-        """The pieces that take the launch's place, or its bucket. None asks for an exact program."""
+    def route(self, launch: _C.Launch) -> Route | list[_C.Launch]:
+        """A list has the pieces that take the launch's place."""
         if not self._is_enabled or launch.has_replay:
-            return None
+            return DIRECT
         self._launches += 1
-        route = self._routes.use(launch.key)
-        if not route.family or (route.padded and route.offsets != _offsets(route.padded, launch)):
+        decision = self._decisions.use(launch.key)
+        if self._is_outdated(launch, decision):
             with jax.enable_x64(True):
-                self._decide(launch, route)
-        if route.starts:
+                self._decide(launch, decision)
+        if decision.starts:
             statistics.count("SplitStep")
-            self._pieces = launch.split(route.starts)
+            self._pieces = launch.split(decision.starts)
             return self._pieces
-        if route.padded and self._deserves_exact(route):
-            route.padded = None
-        return route.padded
+        if decision.padded and self._deserves_exact(decision):
+            decision.padded = None
+        assert decision.family
+        if not (padded := decision.padded):
+            return Route(is_piece=self._is_piece(launch), refusal=decision.family.refusal)
+        return Route(padded.bucket, padded.sizes, self._is_piece(launch))
+
+    def _is_outdated(self, launch: _C.Launch, decision: _Decision) -> bool:
+        family, padded = decision.family, decision.padded
+        if not (family and padded):
+            return not family
+        if decision.offsets != _offsets(padded, launch):
+            return True
+        return bool(padded.waste_ns) and _has_paid(family, launch)
 
     def give_up(self, launch: _C.Launch, why: str) -> None:
         """The launch's bucket has failed, so it and those like it get exact programs."""
-        route = self._routes.use(launch.key)
-        assert route.family and route.padded
-        route.padded.bucket.has_failed, route.padded, route.family.refusal = True, None, why
+        decision = self._decisions.use(launch.key)
+        assert decision.family and decision.padded
+        decision.padded.bucket.has_failed, decision.padded, decision.family.refusal = True, None, why
 
-    def _deserves_exact(self, route: _Route) -> bool:
-        family = route.family
-        assert family
-        route.runs, family.runs = route.runs + 1, family.runs + 1
+    def _deserves_exact(self, decision: _Decision) -> bool:
+        family = decision.family
+        assert family and decision.padded
+        decision.runs, family.runs = decision.runs + 1, family.runs + 1
+        family.wasted_ns += decision.padded.waste_ns
         return (
-            route.runs >= _RUNS_FOR_EXACT
-            and self._launches - route.first_launch <= _MAX_INTERVAL * route.runs
-            and (family.shapes <= _FEW_SHAPES or 2 * route.runs > family.runs)
-            # These flags promise equal bits for equal operands.
-            and not torch.are_deterministic_algorithms_enabled()
-            and not torch.backends.cudnn.deterministic
+            decision.runs >= _RUNS_FOR_EXACT
+            and self._launches - decision.first_launch <= _MAX_INTERVAL * decision.runs
+            and (family.shapes <= _FEW_SHAPES or 2 * decision.runs > family.runs)
+            and not _is_deterministic()
         )
 
     def _note(self, forms: np.ndarray, sample: Sample) -> list[Sample]:
@@ -141,46 +153,47 @@ class Router:
         samples[:] = *others[: _MAX_SAMPLES - 1], sample
         return samples
 
-    def _decide(self, launch: _C.Launch, route: _Route) -> None:
+    def _decide(self, launch: _C.Launch, decision: _Decision) -> None:
         outline = Outline(launch)
         family = self._families.use(outline.structure)
-        family.shapes += route.family is None
-        is_piece = any(launch is piece for piece in self._pieces)
-        if family.starts is None and not family.buckets and not is_piece:
+        family.shapes += decision.family is None
+        if family.starts is None and not family.buckets and not self._is_piece(launch):
             starts, changing, earlier = self._splitter.find(launch, outline)
             family.starts = starts or None
             if changing and earlier:
                 self._note(outline.forms[changing], earlier)
         padded = None if family.starts else self._padded(launch, outline, family)
-        route.family, route.starts, route.padded = family, family.starts, padded
-        route.offsets = _offsets(padded, launch) if padded else b""
-        route.first_launch, route.runs = self._launches, 0
+        decision.family, decision.starts, decision.padded = family, family.starts, padded
+        decision.offsets = _offsets(padded, launch) if padded else b""
+        decision.first_launch, decision.runs = self._launches, 0
 
-    def _padded(self, launch: _C.Launch, outline: Outline, family: _Family) -> Padded | None:
-        work_ns = launch.work_ns
-        for bucket in family.buckets:
-            if (registers := bucket.registers(outline.sample, work_ns)) is not None:
-                return (
-                    None
-                    if bucket.has_failed
-                    else Padded(bucket, bucket.graph.true_sizes(registers))
-                )
+    def _padded(self, launch: _C.Launch, outline: Outline, family: _Family) -> _Padded | None:
+        found = ((bucket, bucket.registers(outline.sample)) for bucket in family.buckets)
+        fitting = next(((bucket, sizes) for bucket, sizes in found if sizes is not None), None)
+        if fitting and fitting[0].has_failed:
+            return None
+        if fitting:
+            padded = _padded_for(launch, *fitting)
+            if not (padded.waste_ns and _has_paid(family, launch)):
+                return padded
+        family.wasted_ns = 0
         samples = self._note(outline.forms, outline.sample)
         is_new = any(not np.array_equal(each.sizes, outline.sample.sizes) for each in samples)
         if not is_new or (family.refusal and not family.buckets):
             return None
-        bucket = Bucketed(Template(RecordedGraph(launch), samples), launch)
+        template = Template(RecordedGraph(launch), samples)
+        bucket = Bucketed(template, launch, 0 if fitting else cost_ns(len(launch)))
         graph = bucket.graph
         if graph.is_inconsistent:  # The samples come from graphs that are wired otherwise.
             del samples[:-1]
         elif graph.refusals:
             self._split_around(graph.refusals, outline, family, samples)
-        elif (registers := bucket.registers(outline.sample, work_ns)) is not None:
+        elif (registers := bucket.registers(outline.sample)) is not None:
             family.buckets = sorted(
                 [*family.buckets[-_MAX_BUCKETS:], bucket], key=lambda b: b.work_ns
             )
             self._inputs += set(graph.input_patterns()) - set(self._inputs)
-            return Padded(bucket, graph.true_sizes(registers))
+            return _padded_for(launch, bucket, registers)
         return None
 
     def _split_around(
@@ -198,5 +211,19 @@ class Router:
                 self._note(outline.forms[start:end], outline.part(sample, start, end))
 
 
-def _offsets(padded: Padded, launch: _C.Launch) -> bytes:
+def _offsets(padded: _Padded, launch: _C.Launch) -> bytes:
     return launch.scalars[padded.bucket.graph.template.offsets].tobytes()
+
+
+def _padded_for(launch: _C.Launch, bucket: Bucketed, registers: list[int]) -> _Padded:
+    sizes = bucket.graph.true_sizes(registers)
+    return _Padded(bucket, sizes, bucket.waste_ns(registers, launch.work_ns))
+
+
+def _is_deterministic() -> bool:
+    """These flags promise equal bits for equal operands, so a shape keeps its first program."""
+    return torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
+
+
+def _has_paid(family: _Family, launch: _C.Launch) -> bool:
+    return family.wasted_ns >= cost_ns(len(launch)) and not _is_deterministic()

@@ -40,10 +40,13 @@ def extent_of(axis: Axis) -> int:
     return math.prod(factor.extent for factor in axis)
 
 
-def rounded_up(size: int) -> int:
-    """The next of 2, 3, 4, 6, 8, 12, 16 and so on, which pads a sixth on average."""
+def rounded_up(size: int, is_coarse: bool = False) -> int:
+    """The next of 2, 3, 4, 6, 8, 12, 16 and so on, which pads a sixth on average.
+
+    The coarse series has only the powers of two.
+    """
     power = 1 << max(size - 1, 1).bit_length()
-    return power // 4 * 3 if size <= power // 4 * 3 else power
+    return power if is_coarse or size > power // 4 * 3 else power // 4 * 3
 
 
 def _multiple(values: Values, unit: Values) -> int:
@@ -80,9 +83,9 @@ class Relations:
             else:
                 self.roots.append(values)
 
-    def extents(self, floor: int) -> dict[Values, int]:
+    def extents(self, floor: int, is_coarse: bool = False) -> dict[Values, int]:
         """For the bucket of the last sample, with no root's extent below `floor`."""
-        found = {root: rounded_up(max(root[-1], floor)) for root in self.roots}
+        found = {root: rounded_up(max(root[-1], floor), is_coarse) for root in self.roots}
         for values, (root, gap) in self._below.items():
             found[values] = found[root] - (gap if gap > _MAX_GAP else 0)
         for values, (ratio, group) in self._products.items():

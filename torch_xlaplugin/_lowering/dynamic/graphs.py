@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -77,7 +78,8 @@ class PaddedGraph(RecordedGraph):
     Its inputs and outputs have all their padding at the end of each axis.
     """
 
-    def __init__(self, template: Template, bucket: Bucket) -> None:
+    def __init__(self, template: Template, bucket: Bucket, stored: Sequence[Sequence[int]]) -> None:
+        """`stored` has the padded shapes in which the inputs of the latest run have come."""
         exact = template.graph
         vars(self).update(vars(exact))
         self.is_inconsistent = False  # Two nodes disagree on how a value's sizes vary.
@@ -88,31 +90,48 @@ class PaddedGraph(RecordedGraph):
         self._calls: dict[Any, _PaddedCall] = {}
         self.nodes = list(map(self._padded, exact.nodes))
         self.collectives = [self.nodes[node.number] for node in exact.collectives]
-        self._closing: list[Node] = []  # They close the gaps in outputs.
-        for value in () if self.refusals else filter(self._is_padded, self.outputs):
-            self._close_gaps(value)
-        described = repr((exact.hash, sorted(bucket.limits.values()))).encode()
+        # These nodes change the layouts of inputs and of outputs.
+        self._opening: list[Node] = []
+        self._closing: list[Node] = []
+        if not (self.refusals or self.is_inconsistent):
+            self._adapt(stored)
+        described = repr((exact.hash, sorted(bucket.limits.values()), self.inputs)).encode()
         self.hash = hashlib.blake2b(described, digest_size=16).hexdigest()
 
     @property
     def exact(self) -> RecordedGraph:
         return self.template.graph
 
-    def _close_gaps(self, value: int) -> None:
-        old, dtype = self._layouts[value], self.values[value].dtype
-        new = tuple(self.bucket.compact(size_of(axis)) for axis in old)
-        if old != new:
-            emit = functools.partial(_laid_out, self.bucket, old, new)
-            call = Inserted(
-                "xla::close_gaps", [_spec(new, dtype)], emit, [_spec(old, dtype), _SIZES]
-            )
-            jax.eval_shape(emit, call.operands, ())  # The bucket learns which sizes it reads.
-            operands, result = (
-                [value, ~(len(self.inputs) - 1)],
-                len(self.values) + len(self._closing),
-            )
-            self._closing.append(Node(self.makers[value], call, operands, [result]))
-            self.values[value] = call.results[0]
+    def _moving(self, value: int, dtype: Any, old: Axes, new: Axes) -> Node:
+        emit = functools.partial(_laid_out, self.bucket, old, new)
+        call = Inserted("xla::lay_out", [_spec(new, dtype)], emit, [_spec(old, dtype), _SIZES])
+        jax.eval_shape(emit, call.operands, ())  # The bucket learns which sizes it reads.
+        result = len(self.values) + len(self._opening) + len(self._closing)
+        return Node(-1, call, [value, ~(len(self.inputs) - 1)], [result])
+
+    def _adapt(self, stored: Sequence[Sequence[int]]) -> None:
+        """Takes an input with more padding as it is, since its maker is likely to go on so."""
+        larger: dict[ShapeDtypeStruct, Sequence[int]] = {}
+        for spec, shape in zip(self.inputs, stored, strict=False):
+            if shape and tuple(shape) != spec.shape and all(map(operator.ge, shape, spec.shape)):
+                larger.setdefault(spec, shape)
+
+        def outside(axes: Axes, dtype: Any) -> Axes:
+            """An output like such an input may be that input next time, as a cache is."""
+            compact = tuple(self.bucket.compact(size_of(axis)) for axis in axes)
+            pairs = zip(compact, larger.get(_spec(compact, dtype), ()), strict=False)
+            wider = (a if is_static(a) else (a[0]._replace(extent=n),) for a, n in pairs)
+            return tuple(wider) or compact
+
+        for value in filter(self._is_padded, [*range(-len(stored), 0), *self.outputs]):
+            specs, place = (self.inputs, ~value) if value < 0 else (self.values, value)
+            own, dtype = self._layouts[value], specs[place].dtype
+            if (other := outside(own, dtype)) != own:
+                specs[place] = _spec(other, dtype)
+                if value < 0:
+                    self._opening.append(self._moving(value, dtype, other, own))
+                else:
+                    self._closing.append(self._moving(value, dtype, own, other))
 
     def _is_padded(self, value: int) -> bool:
         return bool(Padded(None, self._layouts.get(value, ())).dynamic)
@@ -170,6 +189,9 @@ class PaddedGraph(RecordedGraph):
         return node._replace(call=call, operands=[*node.operands, ~(len(self.inputs) - 1)])
 
     def bind(self, scalars: Scalars, numbered: bool = False) -> Graph:
-        renamed = {node.operands[0]: node.results[0] for node in self._closing}
-        graph = super().bind(scalars, numbered)
-        return graph.with_nodes([*self.nodes, *self._closing], renamed)
+        inputs, outputs = (
+            {node.operands[0]: node.results[0] for node in nodes}
+            for nodes in (self._opening, self._closing)
+        )
+        nodes = [*self._opening, *(node.reading(inputs) for node in self.nodes), *self._closing]
+        return super().bind(scalars, numbered).with_nodes(nodes, outputs)
