@@ -9,6 +9,7 @@ import sys
 import textwrap
 from unittest import mock
 
+import jax.numpy as jnp
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
@@ -17,7 +18,9 @@ import torch_xlaplugin.core.xla_model as xm
 from torch_xlaplugin import runtime
 from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._executor.executor import executor
+from torch_xlaplugin._executor.shapes import bucketing
 from torch_xlaplugin._executor.tiering import policy
+from torch_xlaplugin._lowering.dynamic import interpreter
 from torch_xlaplugin.debug import metrics
 
 XLA = torch.device("xla", 0)
@@ -46,6 +49,28 @@ def running(execution):
             stack.enter_context(never)
             stack.enter_context(always)
         yield
+
+
+@contextlib.contextmanager
+def spoiled_padding():
+    """Each primitive finds NaN, or a wild index, in all the padding of its operands."""
+    apply = interpreter._apply
+
+    def spoiled(padder, x):
+        if not x.dynamic:
+            return x
+        dtype = x.array.dtype
+        is_integer = jnp.issubdtype(dtype, jnp.integer)
+        fill = jnp.iinfo(dtype).max - 1 if is_integer else True if dtype == bool else math.nan
+        return x._replace(array=padder.masked(x, fill=fill))
+
+    def spoiling(padder, eqn, operands):
+        return apply(padder, eqn, [spoiled(padder, x) for x in operands])
+
+    # The usual floors would only make the tests slow.
+    with mock.patch.object(interpreter, "_apply", spoiling):
+        with mock.patch.object(bucketing, "_FLOORS", (16,)):
+            yield
 
 
 def to(device, tree):

@@ -15,6 +15,9 @@ SHAPES_ONLY = dict.fromkeys(
 # In half precision the CPU's kernel gives NaN, or whatever was in memory. So it runs in float64.
 WIDENED_ON_THE_CPU = {"matrix_exp"}
 
+# A longer sample is outside their domain: nearly singular, or with bags that end too early.
+NOT_LENGTHENED = {"linalg.cholesky_ex", "linalg.inv_ex", "pinverse", "nn.functional.embedding_bag"}
+
 NOT_RUN = dict.fromkeys(["sparse.sampled_addmm", "sparse.mm.reduce", "to_sparse"], _SPARSE)
 
 # Positions of the arguments that eager wants on the CPU whatever the device.

@@ -6,19 +6,18 @@ import random
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
-from unittest import mock
 
 import comparison
 import expectations
 import samples
 import torch
 from samples import Sample, moved, tensors
-from support import running
+from support import running, spoiled_padding
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_xlaplugin
-from torch_xlaplugin._executor.tiering import joins
+from torch_xlaplugin._executor.executor import executor
 from torch_xlaplugin.debug import metrics
 from torch_xlaplugin.distributed import spmd
 
@@ -29,6 +28,7 @@ sharding_seed = 0
 # How the forward pass runs, and how the backward pass does.
 EXECUTIONS = {
     "compile": ("compile", "compile"),
+    "padded": ("compile", "compile"),  # One sample at three sizes, with NaN in the padding.
     "interpret": ("interpret", "interpret"),
     "recorded": ("recorded", "recorded"),
     "compiled-forward": ("compile", "interpret"),
@@ -39,6 +39,7 @@ execution = "compile"
 
 class Verdict(NamedTuple):
     # right, shapes (nothing else is comparable), wrong, error, crash, or none (does not apply).
+    # Under "padded", also exact: it is right, but has no rule for dynamic sizes.
     status: str
     detail: str = ""
     fallbacks: tuple[str, ...] = ()
@@ -221,6 +222,40 @@ def _check_values(info, mode, count):
     return Verdict("shapes" if shapes_only else "right")
 
 
+def _at_three_sizes(info, mode, references):
+    """A sample and two longer ones that eager accepts, each with its result."""
+    for sample, expected in references:
+        sizes = {size for tensor in tensors(sample.args) for size in tensor.shape if size > 1}
+        for size in random.Random(info.full_name).sample(sorted(sizes), len(sizes)):
+            longer = [samples.lengthened(sample, size, size + more) for more in (5, 2)]
+            try:
+                results = [_to_host(MODES[mode].run(info, moved(x, "cpu"), None)) for x in longer]
+            except Exception:
+                continue
+            return [(sample, expected), *zip(longer, results, strict=True)]
+    return []
+
+
+def _check_padded(info, mode, count):
+    references, is_random = _references(info, mode, count)
+    if is_random or info.full_name in {*expectations.SHAPES_ONLY, *expectations.NOT_LENGTHENED}:
+        return Verdict("none")
+    executor.renew()
+    sample = None
+    try:
+        with spoiled_padding():
+            for sample, expected in _at_three_sizes(info, mode, references):
+                actual = _to_host(MODES[mode].run(info, _to_device(info, sample), expected))
+                comparison.assert_same_kind(actual, expected)
+                _compare(info, mode, sample, actual, expected)
+    except Exception as error:
+        status = "wrong" if isinstance(error, AssertionError) else "error"
+        return Verdict(status, f"{_brief(error)} <- {sample}")
+    if why := next(filter(None, (p.route.refusal for p in executor.programs.entries.values())), ""):
+        return Verdict("exact", why)
+    return Verdict("right" if metrics.counter_value("PaddedRun") else "none")
+
+
 def _check_errors(info):
     """What eager refuses, the device refuses with the same exception, by the next wait."""
     torch.manual_seed(0)
@@ -269,10 +304,9 @@ def check(info, mode, count=SAMPLES):
     log.setLevel(logging.DEBUG)
     log.addHandler(reasons)
     try:
-        # The lowering of `cat` is what is on trial, so the host may not stand in for it.
-        no_joins = mock.patch.object(joins, "MAX_BYTES", -1)
-        with warnings.catch_warnings(action="ignore"), no_joins, running(EXECUTIONS[execution][0]):
-            verdict = _check_errors(info) if mode == "errors" else _check_values(info, mode, count)
+        with warnings.catch_warnings(action="ignore"), running(EXECUTIONS[execution][0]):
+            values = _check_padded if execution == "padded" else _check_values
+            verdict = _check_errors(info) if mode == "errors" else values(info, mode, count)
     finally:
         log.removeHandler(reasons)
         log.setLevel(level)

@@ -90,3 +90,23 @@ def moved(sample, device, *, widen=False, on_host=()):
 
     args = tuple(arg if i in on_host else move_all(arg) for i, arg in enumerate(sample.args))
     return Sample(args, move_all(sample.kwargs), sample.source)
+
+
+def lengthened(sample, old, new):
+    """Each dimension of size `old` grows to `new`. Floats do not just repeat, or they would tie."""
+
+    def lengthen(item):
+        if not isinstance(item, torch.Tensor) or item.layout != torch.strided:
+            return item
+        longer = item.detach()
+        for dim in (dim for dim, size in enumerate(item.shape) if size == old):
+            more = longer.index_select(dim, torch.arange(new - old) % old)
+            if more.is_floating_point():
+                more *= 1 - torch.rand_like(more) / 16
+            longer = torch.cat([longer, more], dim)
+        return longer.requires_grad_(item.requires_grad)
+
+    def lengthen_all(tree):
+        return tree_map(lengthen, tree, is_leaf=lambda item: isinstance(item, torch.Size))
+
+    return Sample(lengthen_all(sample.args), lengthen_all(sample.kwargs), sample.source)

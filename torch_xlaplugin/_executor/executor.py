@@ -126,9 +126,7 @@ class Executor:
             found = self._find(launch, route := Route(is_piece=route.is_piece))
         self._run(launch, *found, [] if route.sizes is None else [route.sizes])
 
-    def _find(
-        self, launch: _C.Launch, route: Route
-    ) -> tuple[Program, Compiled, list[Any] | None]:
+    def _find(self, launch: _C.Launch, route: Route) -> tuple[Program, Compiled, list[Any] | None]:
         """A program that has room to run, and the launch's inputs if it took them to choose one."""
         launch.pad(route.bucket.padding if route.bucket else None)
         inputs = request = None

@@ -100,6 +100,7 @@ def are_fixed(*arrays: Any) -> bool:
 class Replaceable:
     def __init__(self, default: Function, heads: Function | None = None) -> None:
         self.default, self.heads = default, heads
+        self.shapes = default  # Gives results of the same shapes and dtypes.
         self.replacements: list[Replacement] = []
         functools.update_wrapper(self, default)
 
@@ -112,7 +113,7 @@ class Replaceable:
         if not (self._suitable(operands, static) or are_dynamic(*operands)):
             return self.default(*operands, **static)
         like, tree = jax.tree.flatten(
-            jax.eval_shape(functools.partial(self.default, **static), *operands)
+            jax.eval_shape(functools.partial(self.shapes, **static), *operands)
         )
         results = tuple(jax.core.ShapedArray(x.shape, x.dtype) for x in like)
         choose = functools.partial(self.choose, **static)

@@ -132,7 +132,11 @@ class Router:
         """The launch's bucket has failed, so it and those like it get exact programs."""
         decision = self._decisions.use(launch.key)
         assert decision.family and decision.padded
-        decision.padded.bucket.has_failed, decision.padded, decision.family.refusal = True, None, why
+        decision.padded.bucket.has_failed, decision.padded, decision.family.refusal = (
+            True,
+            None,
+            why,
+        )
 
     def _deserves_exact(self, decision: _Decision) -> bool:
         family = decision.family

@@ -10,8 +10,10 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from torch_xlaplugin._lowering.barrier import barrier
+from torch_xlaplugin._lowering.dynamic.buckets import Factor
+from torch_xlaplugin._lowering.ir.sizes import settled
 from torch_xlaplugin._lowering.dynamic.interpreter import evaluate, rule
-from torch_xlaplugin._lowering.dynamic.padded import Padded, Padder, plain
+from torch_xlaplugin._lowering.dynamic.padded import NoRuleError, Padded, Padder, plain, resized
 from torch_xlaplugin._lowering.ops import attention, convolution, matmul, pooling
 from torch_xlaplugin._lowering.ops._common import summed
 from torch_xlaplugin._lowering.passes.long_chains import stored
@@ -69,19 +71,40 @@ def _matmul(padder: Padder, function: Any, *operands: Padded, **how: Any) -> Res
     ]
 
 
-@_pads(convolution.convolve, convolution.convolve_backward, pooling.max_pool_gradient)
-def _by_batch(padder: Padder, function: Any, *operands: Padded, **how: Any) -> Results:
-    """Where only the batch is dynamic. Zeros in the padding add nothing to a weight's gradient."""
-    batch = operands[0].axes[0]
-    batched = operands if function is pooling.max_pool_gradient else operands[:-1]
-    if any(x.dynamic != [0] * (index < len(batched)) for index, x in enumerate(operands)):
+@_pads(convolution.convolve, convolution.convolve_backward)
+def _convolution(padder: Padder, function: Any, *operands: Padded, **how: Any) -> Results:
+    """Masked padding is like the convolution's own, and adds nothing to a weight's gradient."""
+    *grad, x, weight = operands
+    if weight.dynamic or 1 in x.dynamic:
+        raise NoRuleError("A convolution's channels and kernel must be fixed.")
+    x = padder.compact(x, space := range(2, len(x.axes)))
+    forward = functools.partial(convolution.convolve.default, **how)
+    true, padded = (
+        jax.eval_shape(forward, jax.ShapeDtypeStruct(shape, x.array.dtype), weight.array).shape
+        for shape in (x.shape, x.array.shape)
+    )
+    pairs = zip(true[1:], padded[1:], strict=True)
+    axes = x.axes[0], *((Factor(settled(size), extent),) for size, extent in pairs)
+    if grad:
+        # After a stride, a size may be fixed although its operand's varies.
+        array = padder.masked(padder.compact(padder.laid_out(grad[0], 0, axes[0]), space))
+        for dim in space:
+            array = resized(array, dim, 0, padded[dim])
+        d_x, d_weight = function(array, padder.masked(x), weight.array, **how)
+        return [Padded(d_x, x.axes), plain(d_weight)]
+    y = Padded(function(padder.masked(x), weight.array, **how), axes)
+    return [padder.like(y, [axes[0], *map(padder.bucket.compact, true[1:])])]
+
+
+@_pads(pooling.max_pool_gradient)
+def _pool_gradient(
+    padder: Padder, function: Any, *operands: Padded, rank: int, **how: Any
+) -> Results:
+    """Its indices count the elements of a true plane, so only the batch may be padded."""
+    if any(x.dynamic != [0] or len(x.axes) == rank for x in operands):
         return None
-    if function is pooling.max_pool_gradient and len(operands[0].axes) == how["rank"]:
-        return None
-    arrays = [padder.masked(padder.laid_out(x, 0, batch)) for x in batched]
-    results = function(*arrays, *(x.array for x in operands[len(batched) :]), **how)
-    first, *others = map(plain, jax.tree.leaves(results))
-    return [first.with_axis(0, batch, first.array), *others]
+    grad, x, where = padder.aligned(operands)
+    return [Padded(function(grad.array, x.array, padder.masked(where), rank=rank, **how), x.axes)]
 
 
 @_pads(attention.attend, attention.attend_backward)

@@ -1,4 +1,4 @@
-"""Rules for convolution and pooling, to which masked padding is like their own."""
+"""The rule for pooling, to which masked padding is like its own."""
 
 from typing import Any
 
@@ -7,42 +7,13 @@ from jax.extend.core import JaxprEqn
 from torch_xlaplugin._lowering.dynamic.arithmetic import identity
 from torch_xlaplugin._lowering.dynamic.buckets import Axis, extent_of
 from torch_xlaplugin._lowering.dynamic.interpreter import bound, rule, shape_of
-from torch_xlaplugin._lowering.dynamic.padded import NoRuleError, Padded, Padder
+from torch_xlaplugin._lowering.dynamic.padded import Padded, Padder
 
 
 def _edges(low: Any, result: Axis, stride: int, *spans: tuple[int, int]) -> tuple[int, int]:
     """The edges that give the result its extent. `spans` has the operand's and the window's."""
     length, window = ((count - 1) * dilation + 1 for count, dilation in spans)
     return int(low), (extent_of(result) - 1) * stride + window - length - int(low)
-
-
-@rule("conv_general_dilated")
-def convolution(padder: Padder, eqn: JaxprEqn, x: Padded, kernel: Padded) -> Padded:
-    given, shape = eqn.params, shape_of(eqn)
-    (batch, inner, *space), (outer, summed, *taps), places = given["dimension_numbers"]
-    is_grouped = given["feature_group_count"] != 1, given["batch_group_count"] != 1
-    grouped = [x.shape[inner], x.shape[batch]]
-    if outer in kernel.dynamic or any(
-        is_so and not isinstance(size, int) for is_so, size in zip(is_grouped, grouped, strict=True)
-    ):
-        raise NoRuleError("A convolution's channels cannot be dynamic.")
-    x, kernel = padder.compact(x, space), padder.compact(kernel, taps)
-    if inner in x.dynamic:  # It is the batch, in the gradient of a weight.
-        kernel = padder.laid_out(kernel, summed, x.axes[inner])
-    axes = [x.axes[batch] if dim == places[0] and batch in x.dynamic else padder.bucket.compact(n)
-            for dim, n in enumerate(shape)]  # fmt: skip
-    edges = tuple(
-        _edges(
-            given["padding"][i][0],
-            axes[places[2 + i]],
-            given["window_strides"][i],
-            (x.array.shape[space[i]], given["lhs_dilation"][i]),
-            (kernel.array.shape[taps[i]], given["rhs_dilation"][i]),
-        )
-        for i in range(len(space))
-    )
-    operands = padder.masked(x, [inner, *space]), padder.masked(kernel, [summed, *taps])
-    return Padded(bound(eqn, *operands, padding=edges), tuple(axes))
 
 
 @rule("reduce_window reduce_window_sum reduce_window_max reduce_window_min")

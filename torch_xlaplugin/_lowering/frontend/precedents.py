@@ -59,10 +59,11 @@ _names: set[str] = set()
 def note(exact: Call, dynamic: Call, sizes: Sequence[Size | int]) -> None:
     """`dynamic` is `exact`, resized to `sizes`."""
     is_alike = (exact.checks, exact.bounds_rule) == (dynamic.checks, dynamic.bounds_rule)
-    if exact.is_variant or not is_alike or any(write.resize for write in exact.writes):
+    resizes = any(write.resize for write in exact.writes)
+    if exact.is_variant or resizes or not (is_alike and dynamic.reads_alike):
         return
-    others = _known.pop(exact.form.name, [])[: _MAX_OF_A_FORM - 1]
-    _known[exact.form.name] = [_Precedent(dynamic, sizes), *others]
+    others = _known.pop(exact.form_of_body.name, [])[: _MAX_OF_A_FORM - 1]
+    _known[exact.form_of_body.name] = [_Precedent(dynamic, sizes), *others]
     _names.add(exact.name)
     if len(_known) > _MAX_FORMS:
         _known.popitem(last=False)
@@ -76,6 +77,6 @@ def follow(name: str, arguments: Arguments, body: Body) -> Call | None:
         for precedent in _known[form.name]:
             if sizes := precedent.values(form.sizes):
                 call = precedent.dynamic.untraced(arguments, body, *precedent.applied(sizes))
-                call.form = form
+                call.form_of_body = form
                 return call
     return None

@@ -112,6 +112,7 @@ class Call:
     checks: list[checks.Check]
     computes = True  # Unlike an `Access`, which only moves values.
     built_from: str | None = None  # For the disk cache's key. None if a user's code is involved.
+    reads_alike = True  # As the call that it was resized from.
     _original: "Call | None" = None
     _variant = ""  # The property of `_original` that has made this copy.
 
@@ -181,7 +182,7 @@ class Call:
         return self._original is not None
 
     def _interface(self) -> object:
-        return self.reads, self.random, len(self.checks), len(self.results)
+        return self.random, len(self.checks), len(self.results)
 
     def _traced_like_this(self, arguments: Arguments, body: Body) -> "Call":
         other = self._copy()
@@ -189,8 +190,13 @@ class Call:
         other._bind(arguments, body)
         other._trace()
         if other._interface() != self._interface():
-            raise forms.FixedError(f"{self.name} reads other operands at other sizes.")
+            raise forms.FixedError(f"{self.name} has other results or checks at other sizes.")
         return other
+
+    @functools.cached_property
+    def form_of_body(self) -> forms.Form:
+        """The part of `form` that is known before a trace."""
+        return form_of(self.name, self.deterministic, self._body)
 
     @functools.cached_property
     def form(self) -> forms.Form:
@@ -198,7 +204,8 @@ class Call:
             name, sizes = self._original.form
             return forms.Form(forms.name_of((name, self._variant, self.reads)), sizes)
         try:
-            return form_of(self.name, self.deterministic, self._body)
+            name, sizes = self.form_of_body
+            return forms.Form(forms.name_of((name, self.reads)), sizes)
         except forms.FixedError:
             return forms.Form(forms.name_of((self.name, len(self.scalars))), [self.id])
 
@@ -208,7 +215,13 @@ class Call:
             return getattr(resizer.call(self._original), self._variant)
         body = resized_body(resizer, self._body)
         other = self._traced_like_this(body.arguments, body)
-        other.built_from = None
+        # A function that a platform may replace takes operands whose shapes alone it needs.
+        other.reads_alike, other.reads, other.built_from = (
+            other.reads == self.reads,
+            self.reads,
+            None,
+        )
+        other.operands = [other._operands[i] for i in self.reads]
         return other
 
     def untraced(
@@ -247,7 +260,7 @@ class Call:
 
     def _copy(self, **changes: Any) -> "Call":
         other = copy.copy(self)
-        for cached in "_reading_all", "unchecked", "flagged", "form":
+        for cached in "_reading_all", "unchecked", "flagged", "form", "form_of_body":
             vars(other).pop(cached, None)
         # Keep the original alive, so that equal calls go on getting the same ids.
         vars(other).update(changes, id=next(_ids), _original=self)

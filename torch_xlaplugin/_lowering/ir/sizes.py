@@ -139,7 +139,7 @@ class Size(shape_poly._DimExpr):
     def __eq__(self, other: Any) -> Any:
         if other is self:
             return True
-        if isinstance(other, Array):
+        if isinstance(other, Array | np.ndarray):
             return self.dimension_as_value() == other
         number = _integer(other)
         if number is None or getattr(number, "scope", self.scope) is not self.scope:

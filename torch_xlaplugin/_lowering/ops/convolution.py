@@ -52,6 +52,10 @@ def convolve_backward(
     return list(jax.vjp(portable, x, weight)[1](grad))
 
 
+# JAX cannot differentiate a strided convolution of a dynamic size.
+convolve_backward.shapes = lambda grad, x, weight, **_: [x, weight]
+
+
 @lowers(aten.convolution)
 def convolution(
     x: Array,

@@ -1,5 +1,6 @@
 """Reflection and replication padding, and sliding blocks as columns."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -7,9 +8,19 @@ import numpy as np
 from jax import Array, lax
 
 from torch_xlaplugin._lowering.frontend.registry import aten, lowers
+from torch_xlaplugin._lowering.ir.sizes import are_dynamic
 from torch_xlaplugin._lowering.ops._common import Out, input_gradient
 
 Ints = list[int]
+
+
+def _by_index(mode: str, x: Array, how: tuple[int, tuple[int, int]]) -> Array:
+    axis, (low, high) = how
+    if (low, high) == (0, 0):
+        return x
+    index, last = jnp.arange(x.shape[axis] + low + high) - low, x.shape[axis] - 1
+    index = last - abs(last - abs(index)) if mode == "reflect" else jnp.maximum(index, 0)
+    return jnp.take(x, index, axis, mode="clip")
 
 
 def _register_padding(name: str, mode: str) -> None:
@@ -17,6 +28,8 @@ def _register_padding(name: str, mode: str) -> None:
     def pad(x: Array, padding: Ints) -> Array:
         edges = [(0, 0)] * (x.ndim - len(padding) // 2)
         edges += list(zip(padding[::2], padding[1::2], strict=True))[::-1]
+        if are_dynamic(x):
+            return functools.reduce(functools.partial(_by_index, mode), enumerate(edges), x)
         # Cropping comes last: one side may mirror what the other side drops.
         grown = jnp.pad(x, np.maximum(edges, 0), mode)
         crops = [(min(low, 0), min(high, 0), 0) for low, high in edges]

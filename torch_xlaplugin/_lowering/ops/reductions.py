@@ -91,7 +91,7 @@ def var_mean(x: Array, dim: Dims, *, correction: Any, keepdim: bool) -> tuple[Ar
     axes, count = axes_of(x, dim), _count(x, dim)
     centre = mean_for_centring(x, axes)
     squares = jnp.real((x - centre) * jnp.conj(x - centre)).sum(axes)
-    return squares / max(count - (1 if correction is None else correction), 0), centre
+    return squares / jnp.maximum(count - (1 if correction is None else correction), 0), centre
 
 
 @lowers(aten.var.correction, promote="widen")

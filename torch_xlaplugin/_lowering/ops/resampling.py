@@ -1,6 +1,7 @@
 """Resizing. Each axis is resized alone, by a sparse matrix that the shapes determine.
 
-The gradient applies the transposed matrix in the same way, so neither direction scatters.
+The gradient applies the transposed matrix in the same way, so neither direction scatters. With
+dynamic sizes, the program finds the matrix's entries, and the gradient does scatter.
 """
 
 import functools
@@ -14,7 +15,8 @@ from jax import Array
 
 from torch_xlaplugin._lowering.frontend.registry import aten, lowers
 from torch_xlaplugin._lowering.ir.specs import NotLowerable
-from torch_xlaplugin._lowering.ops._common import along, is_inexact
+from torch_xlaplugin._lowering.ops._common import along, is_inexact, numpy_for
+from torch_xlaplugin._lowering.ops.indexing import put, take
 
 Ints = list[int]
 Factor = float | None
@@ -29,40 +31,51 @@ class Axis:
     corners: bool
     factor: Factor
     real: Any  # Eager finds positions in this type, and its rounding decides which pixel is read.
+    snaps: bool = False  # Whether eager ignores the factor where the size stays or doubles.
+
+    @property
+    def xp(self) -> Any:
+        return numpy_for(self.extent, self.count)
 
     @property
     def step(self) -> Any:
+        xp = self.xp
+        extent, count = xp.asarray(self.extent, self.real), xp.asarray(self.count, self.real)
         if self.corners:
-            return self.real(self.extent - 1) / self.real(max(self.count - 1, 1)) * (self.count > 1)
-        if self.factor and self.factor > 0:
-            return self.real(1 / self.factor)
-        return self.real(self.extent) / self.real(self.count)
+            return (extent - 1) / xp.maximum(count - 1, 1) * (count > 1)
+        if not (self.factor and self.factor > 0):
+            return extent / count
+        is_snapped = self.snaps & ((count == extent) | (count == 2 * extent))
+        return xp.where(is_snapped, extent / count, self.real(1 / self.factor))
 
     @property
     def outputs(self) -> np.ndarray:
-        return np.arange(self.count, dtype=self.real)[:, None]
+        return self.xp.arange(self.count, dtype=self.real)[:, None]
 
     @property
     def sources(self) -> np.ndarray:
         return self.step * self.outputs if self.corners else self.step * (self.outputs + 0.5) - 0.5
 
 
-# The indices that each output reads and their weights, both of shape (count, taps).
+# The indices that each output reads and their weights, both of shape (count, taps). An index of NaN
+# is not read.
 Taps = tuple[np.ndarray, np.ndarray]
 
 
 def _nearest(axis: Axis, offset: float = 0) -> Taps:
-    places = np.floor((axis.outputs + offset) * axis.step)
-    return places, np.ones_like(places)
+    # Eager rounds to float32 here, even for float64.
+    places = axis.xp.floor(((axis.outputs + offset) * axis.step).astype(np.float32))
+    return places, axis.xp.ones_like(places)
 
 
 def _linear(axis: Axis) -> Taps:
-    if axis.count == axis.extent:
-        return axis.outputs, np.ones_like(axis.outputs)
-    source = np.maximum(axis.sources, 0)
-    first = np.minimum(np.floor(source), axis.extent - 1)
-    fraction = np.clip(source - first, 0, 1)
-    return first + np.arange(2), np.hstack([1 - fraction, fraction])
+    xp = axis.xp
+    is_copy = xp.asarray(axis.count) == xp.asarray(axis.extent)
+    source = xp.where(is_copy, axis.outputs, xp.maximum(axis.sources, 0))
+    first = xp.minimum(xp.floor(source), xp.asarray(axis.extent - 1, axis.real))
+    fraction = xp.clip(source - first, 0, 1)
+    places = xp.hstack([first, xp.where(is_copy, np.nan, first + 1)])
+    return places, xp.hstack([1 - fraction, fraction])
 
 
 def _keys_kernel(distance: np.ndarray, a: float) -> np.ndarray:
@@ -119,9 +132,27 @@ def _multiply(x: Array, axis: int, count: int, rows: Any, columns: Any, weights:
     return term(slice(None)).reshape(*x.shape[:axis], *shape, *x.shape[axis + 1 :]).sum(axis)
 
 
+def _multiply_dynamic(x: Array, dim: int, axis: Axis, taps: Taps, transposed: bool) -> Array:
+    def term(places: Array, weights: Array) -> Array:
+        is_read, gains = along(places == places, dim, x.ndim), along(weights, dim, x.ndim)
+        where = *[slice(None)] * dim, jnp.clip(places, 0, axis.extent - 1).astype(jnp.int32)
+        values = jnp.where(
+            is_read, (x if transposed else take(x, where)) * gains.astype(x.dtype), 0
+        )
+        if not transposed:
+            return values
+        zeros = jnp.zeros((*x.shape[:dim], axis.extent, *x.shape[dim + 1 :]), x.dtype)
+        return put(zeros, where, values, "add")
+
+    return functools.reduce(jnp.add, map(term, *(jnp.unstack(part, axis=1) for part in taps)))
+
+
 def _resize(x: Array, taps: Callable[[Axis], Taps], axes: list[Axis], transposed: bool) -> Array:
     for dim, axis in reversed(list(enumerate(axes, 2))):
         places, weights = taps(axis)
+        if axis.xp is jnp:
+            x = _multiply_dynamic(x, dim, axis, (places, weights), transposed)
+            continue
         rows, slots = np.nonzero(~np.isnan(places))
         columns = np.clip(places[rows, slots], 0, axis.extent - 1).astype(np.int64)
         if transposed:
@@ -142,8 +173,7 @@ def _register_nearest(name: str, exact: bool) -> None:
 
     def snapped(axes: list[Axis]) -> list[Axis]:
         """Most of eager's kernels ignore the factor where a size stays or doubles."""
-        whole = (not exact and axis.count in (axis.extent, 2 * axis.extent) for axis in axes)
-        return [replace(a, factor=None) if w else a for a, w in zip(axes, whole, strict=True)]
+        return [replace(axis, snaps=not exact) for axis in axes]
 
     @lowers(*(getattr(aten, f"{name}{rank}d").default for rank in (1, 2, 3)))
     def forward(x: Array, size: Ints, a: Factor, b: Factor = None, c: Factor = None) -> Array:
