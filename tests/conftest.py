@@ -30,6 +30,7 @@ if "CONFORMANCE_SEED" not in os.environ:
 from support import MODES, running  # noqa: E402
 
 import torch_xlaplugin  # noqa: E402
+from torch_xlaplugin._base.extension import _C  # noqa: E402
 from torch_xlaplugin._executor.executor import executor  # noqa: E402
 from torch_xlaplugin._runtime import client  # noqa: E402
 from torch_xlaplugin.debug import metrics  # noqa: E402
@@ -57,7 +58,21 @@ def _fresh_start(monkeypatch):
     torch.manual_seed(0)
 
 
-# An accelerator only compiles.
+@pytest.fixture
+def as_on_an_accelerator():
+    """Attention with dropout is then one operator."""
+    _C.set_accelerator(True)
+    yield
+    _C.set_accelerator(not client.platform().is_host)
+
+
+@pytest.fixture
+def static_shapes(monkeypatch):
+    monkeypatch.setenv("XLA_STATIC_SHAPES", "1")
+    executor.renew()
+
+
+# An accelerator interprets only small work, which tests/shapes checks.
 @pytest.fixture(
     params=[MODES[0], *(pytest.param(mode, marks=pytest.mark.cpu) for mode in MODES[1:])]
 )

@@ -61,16 +61,16 @@ def spoiled_padding():
             return x
         dtype = x.array.dtype
         is_integer = jnp.issubdtype(dtype, jnp.integer)
-        fill = jnp.iinfo(dtype).max - 1 if is_integer else True if dtype == bool else math.nan
+        fill = jnp.iinfo(dtype).max - 1 if is_integer else True if dtype == jnp.bool else math.nan
         return x._replace(array=padder.masked(x, fill=fill))
 
     def spoiling(padder, eqn, operands):
         return apply(padder, eqn, [spoiled(padder, x) for x in operands])
 
     # The usual floors would only make the tests slow.
-    with mock.patch.object(interpreter, "_apply", spoiling):
-        with mock.patch.object(bucketing, "_FLOORS", (16,)):
-            yield
+    floors = mock.patch.object(bucketing, "_FLOORS", (16,))
+    with mock.patch.object(interpreter, "_apply", spoiling), floors:
+        yield
 
 
 def to(device, tree):

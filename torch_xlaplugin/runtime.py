@@ -51,7 +51,7 @@ def execution() -> str:
 
 
 def set_execution(way: str) -> None:
-    """Overrides `XLA_EXECUTION`. Accelerators, multi-process jobs and SPMD always compile."""
+    """Overrides `XLA_EXECUTION`. Multi-process jobs and SPMD always compile."""
     _executor.mode.request(way)
 
 

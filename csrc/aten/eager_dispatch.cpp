@@ -204,7 +204,7 @@ bool dispatch_eagerly(const std::shared_ptr<Entry>& entry, const Arguments& argu
   auto is_fake = [](const at::Tensor* x) { return x->storage().device_type() != kXla; };
   if (!call.may_run() || std::ranges::any_of(arguments.operands, is_fake)) return false;
   if (is_accelerator && !suits_the_host(*entry, arguments)) return false;
-  OpLog::Call logged{entry, arguments.scalars, {}, {}, 0, {}};
+  OpLog::Call logged{entry, arguments.scalars, {}, {}, 0, {}, {}};
   CpuViews views(call, arguments);
   std::optional<OnHost> on_host(std::in_place);
   int64_t waited_ns = 0;
@@ -264,7 +264,12 @@ bool dispatch_eagerly(const std::shared_ptr<Entry>& entry, const Arguments& argu
       }
       entry->work_ns = estimated_ns(call, defined);
     }
+    auto is_as_before = [](const auto& result, const std::optional<Layout>& before) {
+      return !result.second || (before && result.first.sizes().equals(before->sizes));
+    };
+    bool has_other_sizes = !std::ranges::equal(adopted, *entry->results, is_as_before);
     for (auto& [tensor, data] : adopted) {
+      if (has_other_sizes) logged.layouts.push_back(data ? layout_of(tensor) : Layout{});
       logged.results.push_back(data ? logged_index(cell_of(tensor)) : -1);
       if (!data || !tensor.numel()) continue;
       Cell& cell = cell_of(tensor);

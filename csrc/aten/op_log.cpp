@@ -96,10 +96,9 @@ void skip(const OpLog::Call& call, c10::ArrayRef<at::Tensor> operands, EmptyCell
   }
   for (size_t i = 0; i < call.results.size(); ++i) {
     if (call.results[i] < 0) continue;
-    // The result's size may depend on values, and then the entry has another call's layout.
     const c10::Storage& storage = empty_cells[call.results[i]];
-    Layout layout = (*call.entry->results)[i].value_or(Layout{});
-    if (!covers(whole(layout), storage.nbytes())) layout = flat(layout.dtype, storage.nbytes());
+    Layout layout =
+        call.layouts.empty() ? (*call.entry->results)[i].value_or(Layout{}) : call.layouts[i];
     changed.push_back(tensor_over(storage, whole(layout)));
   }
   std::lock_guard lock(trace_mutex());
@@ -205,14 +204,14 @@ void OpLog::promote(const HotTrace& part) const {
   for (Entry* entry : entries) entry->is_hot = true;
 }
 
-std::optional<Graph> OpLog::retrace(
-    const std::vector<std::pair<int32_t, at::Tensor>>& wanted) const {
+std::optional<Graph> OpLog::retrace(const std::vector<std::pair<int32_t, at::Tensor>>& wanted,
+                                    bool skips) const {
   std::unordered_map<Entry*, bool> recordable;
   for (const Call& call : calls) {
     if (!call.entry || recordable.contains(call.entry.get())) continue;
     bool can = recordable[call.entry.get()] = prepare_to_record(*call.entry);
     // Such a call would cut the segment, whose parts are found later.
-    if (!can && wanted.empty()) return std::nullopt;
+    if (!can && !skips) return std::nullopt;
   }
   OnHost below_modes;
   OwnStep retracing;

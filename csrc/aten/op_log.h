@@ -31,14 +31,17 @@ struct OpLog {
     c10::SmallVector<int32_t, 2> results;  // Their cells, with -1 for an undefined tensor.
     int32_t site = 0;                      // Known only while Python listens.
     Phase phase;
+    std::vector<Layout> layouts;  // Of the results, if values have made them unlike the entry's.
   };
 
   // Makes these calls hot, so that they are recorded. Must not be called under the trace lock.
   void promote(const HotTrace& part) const;
 
   // The graph that computes the final values of `wanted` cells, or with none, that of the whole
-  // segment. It has no data, and is for compiling only. Must not be called under the trace lock.
-  std::optional<Graph> retrace(const std::vector<std::pair<int32_t, at::Tensor>>& wanted) const;
+  // segment. It has no data, and is for compiling only. With `skips`, the results of a call that
+  // cannot be recorded are inputs. Must not be called under the trace lock.
+  std::optional<Graph> retrace(const std::vector<std::pair<int32_t, at::Tensor>>& wanted,
+                               bool skips) const;
 
   std::vector<Call> calls;
   std::vector<Layout> shared;  // For each copy in `calls`, the target's layout and the source's.

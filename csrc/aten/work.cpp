@@ -12,7 +12,7 @@ namespace {
 constexpr int64_t kCallNs = 4000;  // The cost of the smallest call.
 constexpr int64_t kMaxSmallNs = 200'000;
 
-// Roughly the rates of two cores. Only the ratio to `cost_ns` in `tiering/policy.py` matters.
+// Roughly the rates of two cores. Only the ratio to `cost_ns` in `_executor/costs.py` matters.
 constexpr double kBytesPerNs = 10, kMultiplyAddsPerNs = 40;
 
 double elements(const Layout& layout) { return c10::multiply_integers(layout.sizes); }

@@ -26,7 +26,7 @@ py::object retrace_so_far(const std::vector<at::Tensor>& tensors) {
     op_log = current_log();
     op_log.cells = step_trace().logged;
   }
-  return launch_or_none(op_log.retrace(wanted));
+  return launch_or_none(op_log.retrace(wanted, /*skips=*/!wanted.empty()));
 }
 
 // The first rare call's operator, the shapes of its operands, and its site.
@@ -61,7 +61,10 @@ void bind_interpreting(py::module_& module) {
       .def_readonly("needs_compile", &OpLog::needs_compile)
       .def("first_rare", first_rare)
       .def("promote", &OpLog::promote)
-      .def("retrace", [](const OpLog& op_log) { return launch_or_none(op_log.retrace({})); });
+      .def(
+          "retrace",
+          [](const OpLog& op_log, bool skips) { return launch_or_none(op_log.retrace({}, skips)); },
+          py::arg("skips"));
 
   module.def("set_execution", [](int code) { execution_mode = static_cast<Execution>(code); });
   module.def("demote_all", demote_all);

@@ -195,10 +195,15 @@ class Launch {
     return inputs;
   }
 
-  py::tuple placements() const {
-    py::tuple placements(graph.outputs.size());
-    for (size_t i = 0; i < graph.outputs.size(); ++i) placements[i] = graph.outputs[i]->placement;
-    return placements;
+  // The index, placement and shape of each output that has a sharding mark.
+  py::list placements() const {
+    py::list marked;
+    for (size_t i = 0; i < graph.outputs.size(); ++i) {
+      const Data& data = *graph.outputs[i];
+      if (!data.placement) continue;
+      marked.append(py::make_tuple(i, data.placement, c10::IntArrayRef(data.sizes).vec()));
+    }
+    return marked;
   }
 
   // Stores the new buffer of an input that had to be moved, so that it is moved only once.

@@ -1,4 +1,4 @@
-"""Slow on purpose: each batch has a size of its own."""
+"""Slow on purpose: each batch has a size of its own, and meets an operator that needs it fixed."""
 
 import sys
 
@@ -16,7 +16,8 @@ batches = [(torch.randn(n, 256), torch.randint(10, (n,))) for n in range(120, 12
 
 for inputs, labels in batches:
     optimizer.zero_grad()
-    logits = model(inputs.to(device))  # The fault.
+    mixed = torch.fft.fft(inputs.to(device), dim=0).real  # The fault.
+    logits = model(mixed / len(mixed))
     loss = F.cross_entropy(logits, labels.to(device))
     loss.backward()
     optimizer.step()

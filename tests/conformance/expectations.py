@@ -15,8 +15,13 @@ SHAPES_ONLY = dict.fromkeys(
 # In half precision the CPU's kernel gives NaN, or whatever was in memory. So it runs in float64.
 WIDENED_ON_THE_CPU = {"matrix_exp"}
 
-# A longer sample is outside their domain: nearly singular, or with bags that end too early.
-NOT_LENGTHENED = {"linalg.cholesky_ex", "linalg.inv_ex", "pinverse", "nn.functional.embedding_bag"}
+NOT_LENGTHENED = {
+    **dict.fromkeys(
+        ["linalg.cholesky_ex", "linalg.inv_ex", "pinverse"], "A longer matrix is nearly singular."
+    ),
+    "nn.functional.embedding_bag": "The last offset would no longer be the number of indices.",
+    "logcumsumexp": "Longer complex sums may differ from eager's by 2 pi i.",
+}
 
 NOT_RUN = dict.fromkeys(["sparse.sampled_addmm", "sparse.mm.reduce", "to_sparse"], _SPARSE)
 

@@ -37,7 +37,7 @@ def test_the_device_agrees_with_the_cpu(name, mode):
 
 def _other_executions():
     chooser = random.Random(os.environ["CONFORMANCE_SEED"])
-    for execution in list(harness.EXECUTIONS)[1:]:
+    for execution in list(harness.EXECUTIONS)[2:]:
         cases = [case.values for case in CASES if not case.marks]
         is_mixed = len(set(harness.EXECUTIONS[execution])) > 1
         chosen = [case for case in cases if case[1] == "gradient"] if is_mixed else cases
@@ -50,6 +50,18 @@ def test_so_does_the_interpreter(monkeypatch, execution, name, mode):
     monkeypatch.setattr(harness, "execution", execution)
     verdict = harness.check(samples.OPERATORS[name], mode)
     assert verdict.status in ("right", "shapes", "none"), verdict.detail
+
+
+def _padded_cases():
+    plain = [c.values for c in CASES if not c.marks and c.values[1] in ("float32", "gradient")]
+    return plain[::3]
+
+
+@pytest.mark.parametrize(("name", "mode"), _padded_cases())
+def test_so_does_a_padded_program(monkeypatch, name, mode):
+    monkeypatch.setattr(harness, "execution", "padded")
+    verdict = harness.check(samples.OPERATORS[name], mode)
+    assert verdict.status in ("right", "exact", "none"), verdict.detail
 
 
 @pytest.mark.parametrize(

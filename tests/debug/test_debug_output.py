@@ -89,7 +89,7 @@ def test_a_recompile_says_what_differs(configure, capsys, function, difference):
     assert f"{__file__}:{function.__code__.co_firstlineno}" in line
 
 
-def test_a_loop_of_recompiles_gets_one_warning(configure, monkeypatch):
+def test_a_loop_of_recompiles_gets_one_warning(configure, static_shapes):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for n in range(1, 15):

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import XLA, samples
+import torch.nn.functional as F
+from support import XLA, running, samples
 
 import torch_xlaplugin as xla
 from torch_xlaplugin.__main__ import main
@@ -265,3 +266,28 @@ def test_a_step_that_takes_longer_to_record_than_to_run_should_be_captured():
     with torch.xla.graph(graph := torch.xla.XLAGraph()):
         step()
     assert kinds(graph.replay) == []
+
+
+def padded_tagging(steps=8):
+    model = torch.nn.Sequential(torch.nn.Embedding(4096, 96), torch.nn.Linear(96, 9)).to(XLA)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for length in range(41, 41 + steps):
+        ids, tags = torch.randint(4096, (8, length)).to(XLA), torch.randint(-4, 9, (8, length))
+        mask = (tags >= 0).to(XLA)
+        F.cross_entropy(model(ids)[mask], tags[tags >= 0].to(XLA)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        xla.sync()
+
+
+@pytest.mark.parametrize("execution", ["compile", pytest.param("auto", marks=pytest.mark.cpu)])
+def test_each_size_that_varies_is_named_with_its_buckets_also_where_the_cpu_interprets(execution):
+    with running(execution), quietly() as explanation:
+        padded_tagging()
+    report, line = explanation.report, f"{__file__}:{padded_tagging.__code__.co_firstlineno + 6}"
+    lengths = next(row for row in report["sizes"] if row["size"] == "N in [8, N]")
+    assert (lengths["line"], lengths["least"], lengths["greatest"]) == (line, 42, 48)
+    assert min(lengths["buckets"]) >= 48 and 0 < lengths["padding"] < 1
+    assert any(row["least"] > 100 for row in report["sizes"]) and report["recompiles"] == []
+    assert "recompile" not in [finding["kind"] for finding in report["findings"]]
+    assert ("an accelerator would compile about" in str(explanation)) == (execution == "auto")

@@ -114,6 +114,27 @@ def test_ddp_with_accumulation(options):
     assert_close(model.module.state_dict(), reference.state_dict())
 
 
+@four_ranks
+def test_ranks_may_be_in_different_buckets():
+    rank = dist.get_rank()
+    reference = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1))
+    model = DistributedDataParallel(copy.deepcopy(reference).to("xla"))
+    optimizers = [torch.optim.SGD(net.parameters(), 0.01) for net in (model, reference)]
+    for step in range(6):
+        batches = [torch.randn(5 + step + 1500 * each, 3) for each in range(4)]
+        model(batches[rank].to("xla")).square().mean().backward()
+        sum(reference(x).square().mean() / 4 for x in batches).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        torch_xlaplugin.sync()
+        # A message of a size that varies keeps that size.
+        dist.all_reduce(counts := torch.ones(5 + step).to("xla") * 2)
+        assert counts.tolist() == [8] * (5 + step)
+    assert metrics.counter_value("PaddedRun") >= 6
+    assert_close(model.module.state_dict(), reference.state_dict())
+
+
 def test_one_process_is_a_group_too():
     dist.init_process_group("xla", init_method="xla://")
     try:

@@ -240,3 +240,18 @@ def test_the_example_learns():
     loss, shards = output.getvalue().splitlines()
     assert float(loss.removeprefix("loss ")) < 0.6
     assert shards == "the first weight lies in 4 shards of [64, 32]"
+
+
+@spmd
+def test_a_sharded_batch_of_any_length_takes_one_padded_program():
+    mesh = xs.get_1d_mesh("data")
+    host, device = twins(nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 4)))
+    metrics.clear_all()
+    for length in 9, 12, 7, 15, 10:
+        batch = (x := torch.randn(8, length, 4)).to("xla")
+        xs.mark_sharding(batch, mesh, ("data", None, None))
+        y = device(batch).softmax(1)
+        xs.mark_sharding(y, mesh, ("data", None, None))
+        assert_close(y, host(x).softmax(1))
+        assert spec_of(y) == spec_of(batch)
+    assert (samples("CompileTime"), metrics.counter_value("PaddedRun")) == (2, 4)

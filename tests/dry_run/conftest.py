@@ -18,11 +18,11 @@ def compile_for(monkeypatch, tmp_path_factory):
         with monkeypatch.context() as patch:
             patch.setattr(executor.compiler, "builder", dry_run._build)
             executor.programs.entries.clear()
-            _C.fuse_attention_dropout(True)
+            _C.set_accelerator(True)
             try:
                 _held = step()
             finally:
-                _C.fuse_attention_dropout(False)
+                _C.set_accelerator(False)
                 xla.sync(wait=True)
                 executor.programs.entries.clear()
         (report,) = dry_run.reports()

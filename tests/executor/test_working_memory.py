@@ -48,6 +48,7 @@ def computed(rows):
     return x
 
 
+@pytest.mark.usefixtures("static_shapes")
 def test_outputs_of_many_sizes_do_not_pile_up():
     for rows in 3001, 3002, 3003, 3003:
         computed(rows)

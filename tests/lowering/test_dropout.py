@@ -7,7 +7,6 @@ from support import XLA, assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torch_xlaplugin as xla
-from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin.debug import metrics
 
 
@@ -28,13 +27,6 @@ def test_the_ends_of_the_range_keep_all_or_nothing():
     for p in (0.0, 1.0):
         y, kept = torch.native_dropout(ones, p, True)
         assert y.eq(1 - p).all() and kept.eq(not p).all()
-
-
-@pytest.fixture
-def _as_on_an_accelerator():
-    _C.fuse_attention_dropout(True)
-    yield
-    _C.fuse_attention_dropout(xla.runtime.device_type() != "CPU")
 
 
 def attend(q, k, v, **options):
@@ -65,7 +57,7 @@ def compiled(*operands, **options):
     ],
 )
 @pytest.mark.filterwarnings("ignore:Dropout mask")
-def test_backward_has_the_mask_of_forward(_as_on_an_accelerator, how, causal, masked):
+def test_backward_has_the_mask_of_forward(as_on_an_accelerator, how, causal, masked):
     q, k, v, grad = torch.randn(4, 2, 3, 15, 16).half()
     mask = torch.randn(2, 1, 15, 15).half() if masked else None
     options = {"attn_mask": mask.to(XLA) if masked else None, "is_causal": causal}

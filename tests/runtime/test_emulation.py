@@ -50,7 +50,7 @@ def test_it_acts_as_the_platform_and_says_that_it_is_emulated(platform):
         from torch_xlaplugin.debug import metrics
 
         name = os.environ["XLA_EMULATE"].upper()
-        assert (xla.runtime.device_type(), xla.runtime.execution()) == (name, "compile")
+        assert (xla.runtime.device_type(), xla.runtime.execution()) == (name, "auto")
         said = f"{name} (emulated on the CPU)"
         assert any(line.endswith(said) for line in environment.describe("")[0])
         assert said in metrics.metrics_report() and said in metrics.short_metrics_report()

@@ -92,7 +92,7 @@ def results(names, x, w):
     for name in names:
         # The ramp keeps elements apart, since a tie may be broken either way.
         y = STEPS[name](y, w)
-        y = y + torch.arange(y.shape[1], device=y.device)[:, None].sin() / 7
+        y = y + torch.arange(y.shape[1], device=y.device)[:, None].double().sin() / 7
     return y.detach(), *torch.autograd.grad(y.sin().sum(), (x, w))
 
 
@@ -114,7 +114,7 @@ def test_each_step_has_rules(name, caplog):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(2, 40))]
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(1, 40))]
 )
 def test_a_random_program_matches_eager(seed):
     chooser = random.Random(f"{seed} {os.environ['CONFORMANCE_SEED']}")

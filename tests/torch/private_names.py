@@ -28,7 +28,6 @@ PRIVATE_NAMES = {
         torch._prims_common.ELEMENTWISE_TYPE_PROMOTION_KIND
         torch._prims_common.elementwise_dtypes
         torch._prims_common.is_non_overlapping_and_dense_or_false
-        torch._prims_common.make_contiguous_strides_for
         torch._prims_common.suggest_memory_format
     """,
     "The backend of torch.compile": """

@@ -12,12 +12,18 @@ from typing import IO, Any
 from torch_xlaplugin._base import events
 from torch_xlaplugin._base.console import complain
 from torch_xlaplugin._base.events import Kind
+from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._debug import costs, findings, tables
 from torch_xlaplugin._debug.analysis import Recording, Row
 from torch_xlaplugin._debug.sampler import Sampler, Stall
 from torch_xlaplugin._executor.compile.programs import Event
 from torch_xlaplugin._executor.executor import executor
+from torch_xlaplugin._executor.shape_summary import Forecast, Summary
+from torch_xlaplugin._executor.tiering import interpreting
 from torch_xlaplugin._runtime import client
+
+# The forecast for an accelerator looks at this many segments with new calls.
+_MAX_LOGS = 128
 
 
 class explain:  # noqa: N801 (used like a function)
@@ -52,6 +58,9 @@ class explain:  # noqa: N801 (used like a function)
         self._events: list[Event] = []
         self._stacks: dict[Any, Any] = {}
         self._process, self._start = os.getpid(), events.now()
+        self._shapes, self._logs = Summary(), list[_C.OpLog]()
+        executor.summaries.append(self._shapes)
+        interpreting.log_listeners.append(self._keep_log)
         events.subscribe(self._listen)
         self._sampler = Sampler()
         return self
@@ -63,8 +72,10 @@ class explain:  # noqa: N801 (used like a function)
         with contextlib.suppress(KeyboardInterrupt):
             executor.settle()
         events.unsubscribe(self._listen)
+        executor.summaries.remove(self._shapes)
+        interpreting.log_listeners.remove(self._keep_log)
         self.report = self._analyse(stalls, error)
-        self._events = []
+        self._events, self._logs = [], []
         if self._json:
             try:
                 self._json.write_text(json_module.dumps(self.report, indent=1) + "\n")
@@ -82,6 +93,10 @@ class explain:  # noqa: N801 (used like a function)
             self._events.append(
                 Event(Kind.RUN, start, event.end, program=event.program) if is_run else event
             )
+
+    def _keep_log(self, log: _C.OpLog) -> None:
+        if len(self._logs) < _MAX_LOGS and log.first_rare():
+            self._logs.append(log)
 
     def _find_peak(self, recording: Recording) -> Row | None:
         if self._peak:
@@ -103,7 +118,10 @@ class explain:  # noqa: N801 (used like a function)
         if isinstance(error, SystemExit) and not error.code:
             error = None
         shares_cores = platform is not None and platform.hardware.is_host
-        found = findings.find(recording, stalls, shares_cores)
+        found, shapes, forecast = findings.find(recording, stalls, shares_cores), self._shapes, None
+        if platform and platform.is_host and any(each.kind == "interpreted" for each in found):
+            shapes = Forecast(self._logs)
+            forecast = {"programs": shapes.programs, "compile_time": shapes.compile_seconds}
         return {
             "platform": platform and platform.name,
             "emulated": platform is not None and platform.is_emulated,
@@ -114,6 +132,9 @@ class explain:  # noqa: N801 (used like a function)
             "host_reads": recording.read_rows(),
             "fallbacks": recording.fallback_rows(),
             "compiles": recording.compile_rows(),
+            "sizes": shapes.sizes(),
+            "recompiles": shapes.recompiles(),
+            "on_an_accelerator": forecast,
             "programs": recording.program_rows(peak["flops_per_second"] if peak else None),
             "peak": peak,
             "findings": [finding._asdict() for finding in found],

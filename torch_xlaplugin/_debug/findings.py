@@ -133,6 +133,7 @@ def _recompiles(recording: Recording) -> Iterator[Finding]:
         event
         for event in recording.events[Kind.COMPILE]
         if (change := event.program.change)
+        and not event.program.route.bucket
         and (change.kind == "shape" or recording.step_at(event.end) >= _WARM_UP_STEPS)
     ]
     for compiles in grouped(avoidable, lambda event: event.call and event.call.stack).values():
@@ -141,6 +142,8 @@ def _recompiles(recording: Recording) -> Iterator[Finding]:
             [((kind, line), _)] = Counter((c.kind, c.line) for c in changes).most_common(1)
             example = next(c.text for c in reversed(changes) if (c.kind, c.line) == (kind, line))
             text = f"The step was recompiled {len(compiles)} times. For example, {example}."
+            if why := next(filter(None, (event.program.route.refusal for event in compiles)), ""):
+                text += f" It cannot be padded to a bucket, since {why}."
             yield Finding("recompile", str(line), seconds(compiles), text, _RECOMPILE_FIXES[kind])
 
 

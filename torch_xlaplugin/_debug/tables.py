@@ -72,6 +72,15 @@ _TABLES: dict[str, _Columns] = {
         "line": _LINE,
         "difference": ("Difference from the nearest earlier graph", _text),
     },
+    "sizes": {
+        "size": ("Size that varies", _text),
+        "line": _LINE,
+        "least": ("From", str),
+        "greatest": ("To", str),
+        "buckets": ("Buckets", lambda extents: ", ".join(map(str, extents))),
+        "padding": ("Padding", "{:.0%}".format),
+    },
+    "recompiles": {"line": _LINE, "compiles": ("Compiles", str), "cause": ("Cause", _text)},
     "programs": {
         "graph": ("Graph", _graph),
         "operators": ("Operators", str),
@@ -126,7 +135,7 @@ def _findings(report: Row) -> Iterator[str]:
 
 
 def render(report: Row) -> str:
-    steps, peak = report["steps"], report["peak"]
+    steps, peak, forecast = report["steps"], report["peak"], report["on_an_accelerator"]
     head = f"{len(steps)} steps in {_time(report['time'])}"
     parts = [f"{head} on {report['platform']}" if report["platform"] else head]
     if report["emulated"]:
@@ -138,8 +147,14 @@ def render(report: Row) -> str:
     for key, columns in _TABLES.items():
         if rows := report[key]:
             title = key.replace("_", " ").capitalize()
+            title += " on an accelerator" * bool(forecast and key in ("sizes", "recompiles"))
             title += f" (the first {_MAX_ROWS} of {len(rows)})" if len(rows) > _MAX_ROWS else ""
             parts.append(_table(title, columns, rows[:_MAX_ROWS]))
     if peak:
         parts[-1] += f"\n  Peak: {_scaled('FLOP/s')(peak['flops_per_second'])}, {peak['source']}."
+    if forecast:
+        parts.append(
+            f"For these steps, an accelerator would compile about {forecast['programs']} programs, "
+            f"in an estimated {forecast['compile_time']:.0f} s."
+        )
     return "\n\n".join([*parts, "\n".join(_findings(report))]) + "\n"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torch_xlaplugin._base import files, scripts, settings
 from torch_xlaplugin._dry_run import topologies
-from torch_xlaplugin._dry_run.gpu_compiles import DryRun
+from torch_xlaplugin._dry_run.gpu_compiles import DryRun, print_shapes
 from torch_xlaplugin._runtime import client, world
 from torch_xlaplugin._runtime.platforms import gpus
 
@@ -57,6 +57,7 @@ def _dry_running(gpu: str, computes: bool, output: Path | None, rank: int | None
         try:
             yield
         finally:
+            print_shapes()
             reports = dry_run.reports()
             if output and os.getpid() == owner:
                 with files.replacing(output) as file:

@@ -1,5 +1,6 @@
 """Makes this process, and those that it starts, compile each program for a GPU as well."""
 
+import atexit
 import functools
 import itertools
 import json
@@ -18,6 +19,7 @@ from torch_xlaplugin._dry_run import report, shapes_only, topologies
 from torch_xlaplugin._executor.compile import compiler, retries
 from torch_xlaplugin._executor.compile.targets import Sharded, Target
 from torch_xlaplugin._executor.executor import executor
+from torch_xlaplugin._executor.shape_summary import Summary
 from torch_xlaplugin._lowering.ir.call import Scalars
 from torch_xlaplugin._runtime import client, platforms, world
 from torch_xlaplugin._runtime.platforms import emulation, gpus
@@ -28,6 +30,7 @@ _VARIABLE = "_TORCH_XLAPLUGIN_DRY_RUN"
 _OPTIONS: dict[str, Any] = {"xla_gpu_autotune_level": 0}
 
 _numbers = itertools.count(1)
+_shapes = Summary()
 
 
 def _compile_for(
@@ -55,6 +58,9 @@ class DryRun(NamedTuple):
         jax.config.update("jax_platforms", platforms.CPU.backend)
         client.emulated = emulation.EmulatedCuda(gpus.find(self.gpu))
         client.emulated.is_strict = False  # The GPU's own plan says whether a step fits.
+        # A GPU would leave small work to the host at first, and compile it in a longer run.
+        os.environ.setdefault("XLA_EXECUTION", "compile")
+        executor.summaries.append(_shapes)
         executor.compiler.builder = self._build
         shapes_only.is_in_use = not self.computes
 
@@ -84,7 +90,12 @@ class DryRun(NamedTuple):
         return [json.loads(path.read_bytes()) for path in sorted(Path(self.folder).glob("*.json"))]
 
 
+def print_shapes() -> None:
+    print(report.shapes_as_text(_shapes), end="", flush=True)
+
+
 def resume() -> None:
     """Joins the dry run that started this process, if one did."""
     if settings := os.environ.get(_VARIABLE):
         DryRun(*json.loads(settings)).begin()
+        atexit.register(print_shapes)

@@ -1,11 +1,13 @@
-"""What a dry run finds out about one program."""
+"""What a dry run finds out about one program, and about the shapes of all."""
 
 from typing import Any
 
+from torch_xlaplugin._base.console import escaped
 from torch_xlaplugin._dry_run import launches
 from torch_xlaplugin._executor.compile.compiler import name_of
 from torch_xlaplugin._executor.compile.programs import needs_of
 from torch_xlaplugin._executor.compile.retries import Retry
+from torch_xlaplugin._executor.shape_summary import Summary
 from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
 from torch_xlaplugin._lowering.spmd import collectives
 from torch_xlaplugin._runtime.platforms import cuda
@@ -73,3 +75,16 @@ def as_text(report: Report, heading: str) -> str:
         f"                 {verdict}: {needed / available:.1%} of {_megabytes(available)}\n"
         f"{sends}{retried}"
     )
+
+
+def shapes_as_text(summary: Summary) -> str:
+    sizes = (
+        f"{row['size']} at {row['line']} goes from {row['least']} to {row['greatest']}. Buckets: "
+        f"{', '.join(map(str, row['buckets']))}. Padding is {row['padding']:.0%} of the work."
+        for row in summary.sizes()
+    )
+    recompiles = (
+        f"{row['line']} still causes {row['compiles']} compiles: {row['cause']}."
+        for row in summary.recompiles()
+    )
+    return "".join(f"dry_run: {escaped(line)}\n" for line in (*sizes, *recompiles))

@@ -48,14 +48,16 @@ class _IntegerPart(RecordedGraph):
 
     def __init__(self, graph: RecordedGraph) -> None:
         vars(self).update(vars(graph))
-        makers = (graph.nodes[graph.makers[value]] for value in graph.outputs)
+        whole = graph.bind(())  # A padded graph adds nodes here.
+        made_by = {value: node for node in whole.nodes for value in node.results}
+        makers = (made_by[value] for value in whole.outputs)
         self.taken = [index for index, spec in enumerate(graph.inputs) if _is_small_integer(spec)]
         self.given = [output for output, node in enumerate(makers) if _is_computed(node)]
         self.inputs = [graph.inputs[index] for index in self.taken]
-        self.outputs = [graph.outputs[output] for output in self.given]
+        self.outputs = [whole.outputs[output] for output in self.given]
         self.donated = []
         renamed = {~index: ~position for position, index in enumerate(self.taken)}
-        self.nodes = [_without_floats(node).reading(renamed) for node in graph.nodes]
+        self.nodes = [_without_floats(node).reading(renamed) for node in whole.nodes]
         # The last token feeds a flag, so that XLA keeps collectives whose results are unused.
         flag = Inserted("xla::flag", [], lambda x, _: ([], [(x[0] != 0).any()]))
         self.nodes += [Node(-1, flag, node.results[-1:], []) for node in graph.collectives[-1:]]

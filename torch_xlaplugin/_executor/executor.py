@@ -26,6 +26,7 @@ from torch_xlaplugin._executor.compile.programs import Program, ProgramCache, Re
 from torch_xlaplugin._executor.flight import Flight, Run
 from torch_xlaplugin._executor.recovery import out_of_memory, poison
 from torch_xlaplugin._executor.recovery.rollback import roll_back
+from torch_xlaplugin._executor.shape_summary import Summary
 from torch_xlaplugin._executor.shapes import routing
 from torch_xlaplugin._executor.shapes.bucketing import DIRECT, Route
 from torch_xlaplugin._executor.tiering import interpreting
@@ -68,6 +69,7 @@ class Executor:
         self._lock = threading.RLock()  # Orders cuts and runs.
         # Graphs wait here only if a compile or a wait was interrupted.
         self._launches: deque[_C.Launch] = deque()
+        self.summaries: list[Summary] = []  # Each is told of every run.
         self.flight, self.mode = Flight(), ExecutionMode()
         # How often the script has ended a step itself, and how often it has asked for a result.
         self.marks = self._reads = 0
@@ -115,6 +117,7 @@ class Executor:
         if isinstance(route, list):
             self._launches.popleft()
             self._launches.extendleft(route[::-1])
+            statistics.count("SplitStep")
             return
         self.flight.wait(leaving=_MAX_IN_FLIGHT - 1)
         try:
@@ -124,7 +127,11 @@ class Executor:
                 raise
             self.router.give_up(launch, f"its padded program failed ({refusal.__cause__})")
             found = self._find(launch, route := Route(is_piece=route.is_piece))
-        self._run(launch, *found, [] if route.sizes is None else [route.sizes])
+        for summary in self.summaries:
+            summary.add_run(launch, route)
+            summary.add_program(found[0])
+        sizes = [route.bucket.graph.true_sizes(route.registers)] if route.bucket else []
+        self._run(launch, *found, sizes)
 
     def _find(self, launch: _C.Launch, route: Route) -> tuple[Program, Compiled, list[Any] | None]:
         """A program that has room to run, and the launch's inputs if it took them to choose one."""

@@ -46,7 +46,7 @@ class Request(NamedTuple):
 
     order: tuple[int, ...]
     inputs: tuple[Spec, ...]
-    marks: tuple[int, ...]
+    marks: tuple[tuple[int, Spec], ...]  # The outputs that have one, with their shardings.
 
 
 def request(launch: _C.Launch, inputs: list[Any]) -> Request:
@@ -58,7 +58,12 @@ def request(launch: _C.Launch, inputs: list[Any]) -> Request:
                 value = inputs[index] = placements.moved(value)
                 launch.replace_input(index, value)
             specs[index] = placements.spec_of(value.sharding)
-    return Request(placements.order(), tuple(specs), launch.placements())
+    marks = tuple(
+        (output, mark.spec)
+        for output, placement, shape in launch.placements()
+        if (mark := placements.TABLE[placement]) and mark.shape == tuple(shape)
+    )
+    return Request(placements.order(), tuple(specs), marks)
 
 
 def ranks_sharding(devices: Sequence[Any]) -> NamedSharding:
@@ -177,14 +182,13 @@ class Sharded(Target):
         super().__init__(graph, placements.mesh().devices.ravel().tolist())
         self._inputs = request.inputs
         self._communicates: bool | None = None
+        marks = dict(request.marks)
 
         def wanted(output: int) -> Spec | None:
             """The output's mark, else its node's constraint, else the overwritten input's spec."""
-            value = graph.outputs[output]
-            result, node = graph.exact.values[value], graph.exact.nodes[graph.makers[value]]
-            mark = placements.TABLE[request.marks[output]]
-            if mark and mark.shape == result.shape:
-                return mark.spec
+            if output in marks:
+                return marks[output]
+            node = graph.exact.nodes[graph.makers[graph.outputs[output]]]
             if node.call.name == constraints.CONSTRAIN.name():
                 return constraints.spec_of(node)
             return request.inputs[graph.donated[output]] if output < len(graph.donated) else None

@@ -96,7 +96,8 @@ def _run(
     inputs, request = launch.inputs(), None
     if placements.is_sharded():
         whole = targets.request(launch, inputs)
-        request = whole._replace(marks=tuple(whole.marks[output] for output in outputs))
+        marks = ((outputs.index(output), spec) for output, spec in whole.marks if output in outputs)
+        request = whole._replace(marks=tuple(marks))
     target = targets.choose(graph, request)
     executable = builds.builder(target, graph.constants(launch.scalars), [])
     if find(needs_of(executable)):

@@ -2,22 +2,24 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from torch_xlaplugin._base import call_sites
 from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._lowering.dynamic.buckets import Bucket, Relations, Values, rounded_up
 from torch_xlaplugin._lowering.dynamic.graphs import PaddedGraph
 from torch_xlaplugin._lowering.dynamic.templates import Sample, Template
-from torch_xlaplugin._lowering.ir.sizes import varies
+from torch_xlaplugin._lowering.ir.printing import node_sites
+from torch_xlaplugin._lowering.ir.sizes import Size, varies
 from torch_xlaplugin._runtime import client
 
 # A compile costs as much as thousands of small steps, so a size is padded up to the greatest of
 # these that adds little work: this share of the step's, or too little to matter at all.
 _FLOORS = 1024, 512, 256, 128, 64, 32, 16
 _CHEAP_SHARE = 1 / 8
-_CHEAP_NS_ON_THE_HOST, _CHEAP_NS_ON_AN_ACCELERATOR = 500_000, 5_000_000  # As the host would need.
+# Work is always estimated as the time that the host would need for it.
+CHEAP_NS_ON_THE_HOST, CHEAP_NS_ON_AN_ACCELERATOR = 500_000, 5_000_000
 
 # Up to this multiple of a run's work, a bucket is as good for it as its own.
 _MAX_WORK = 4 / 3
@@ -28,20 +30,44 @@ _RUNS_FOR_COARSE = 64
 _numbers = itertools.count()
 
 
-def _cheap_ns() -> int:
-    return _CHEAP_NS_ON_THE_HOST if client.platform().is_host else _CHEAP_NS_ON_AN_ACCELERATOR
+def cheap_ns() -> int:
+    return CHEAP_NS_ON_THE_HOST if client.platform().is_host else CHEAP_NS_ON_AN_ACCELERATOR
+
+
+class Root(NamedTuple):
+    """A size that varies, and from which others may follow."""
+
+    register: int
+    extent: int
+    text: str
+    line: call_sites.Line
 
 
 def _shapes(call: Any) -> list[tuple[Any, ...]]:
     return [spec.shape for spec in (*call.operands, *call.results)]
 
 
+def _root(template: Template, size: Size, extent: int, sites: Sequence[call_sites.Site]) -> Root:
+    """It is named after the first tensor that has it."""
+    index, shape = next(
+        (index, shape)
+        for index, dynamic in template.dynamic.items()
+        for shape in _shapes(dynamic.call)
+        if any(varies(n) and n.values == size.values for n in shape)
+    )
+    names = (str(n) if not varies(n) else "N" if n.values == size.values else "?" for n in shape)
+    return Root(size.register, extent, f"N in [{', '.join(names)}]", sites[index].line)
+
+
 class Bucketed:
     """The padded graph of one bucket."""
 
-    def __init__(self, template: Template, launch: _C.Launch, compile_ns: float) -> None:
+    def __init__(
+        self, template: Template, launch: _C.Launch, cheap_ns: int, compile_ns: float
+    ) -> None:
         """`compile_ns` is the cost of a compile if the bucket may be coarse, and otherwise 0."""
         self.key = f"bucket {next(_numbers)}".encode()  # In the cache of programs.
+        self._cheap_ns = cheap_ns
         self.has_failed = False  # Its program did not compile, or did not fit the memory.
         works = dict.fromkeys(map(id, template.dynamic.values()), 0)
         for index, dynamic in template.dynamic.items():
@@ -58,13 +84,16 @@ class Bucketed:
                 for call, work in works.items()
             )
 
-        relations, cheap = Relations(sizes), max(_CHEAP_SHARE * launch.work_ns, _cheap_ns())
+        relations, cheap = Relations(sizes), max(_CHEAP_SHARE * launch.work_ns, cheap_ns)
         self._floor = next((n for n in _FLOORS if added_ns(relations.extents(n)) <= cheap), 0)
         extents, coarse = relations.extents(self._floor), relations.extents(self._floor, True)
         if _RUNS_FOR_COARSE * (added_ns(coarse) - added_ns(extents)) < compile_ns:
             extents = coarse
         self.work_ns = launch.work_ns + added_ns(extents)
-        self.roots = [(sizes[values], extents[values]) for values in relations.roots]
+        sites = node_sites(template.graph, launch.sites)
+        self.roots = [
+            _root(template, sizes[each], extents[each], sites) for each in relations.roots
+        ]
         self.graph = PaddedGraph(template, Bucket(extents), launch.paddings())
         self.padding = None if self.graph.refusals else self.graph.padding()
 
@@ -76,10 +105,10 @@ class Bucketed:
     def waste_ns(self, registers: list[int], work_ns: int) -> float:
         """The work that a run would save in a bucket of its own."""
         is_own = all(
-            rounded_up(max(registers[size.register], self._floor)) == extent
-            for size, extent in self.roots
+            rounded_up(max(registers[root.register], self._floor)) == root.extent
+            for root in self.roots
         )
-        is_near = self.work_ns <= _MAX_WORK * work_ns + _cheap_ns()
+        is_near = self.work_ns <= _MAX_WORK * work_ns + self._cheap_ns
         return 0 if is_own or is_near else self.work_ns - work_ns
 
 
@@ -87,7 +116,7 @@ class Route(NamedTuple):
     """How a launch is to run."""
 
     bucket: Bucketed | None = None
-    sizes: np.ndarray | None = None  # The last input of the bucket's program.
+    registers: Sequence[int] = ()  # The value of each of its template's sizes.
     is_piece: bool = False
     refusal: str = ""  # Why it has no bucket, although its sizes vary.
 

@@ -31,6 +31,7 @@ class Outline:
         ]
         self.forms = np.array([name for name, _ in found], np.int64)[which]
         self._size_starts = np.append(0, np.array([len(s) for _, s in found])[which].cumsum())
+        self.is_resizable = np.array([not (len(s) and s[0] < 0) for _, s in found])[which]
         self.sample = Sample(np.concatenate([found[i][1] for i in which.tolist()]), launch.scalars)
         # Launches with one structure differ only in their samples.
         self.structure = self.forms.tobytes() + wiring

@@ -22,6 +22,8 @@ _trips: collections.Counter[tuple[Shape, Shape]] = collections.Counter()
 
 
 def _on_host(array: np.ndarray, shape: Shape, wanted: Shape) -> np.ndarray:
+    if not any(array.strides):  # A dry run's zeros take no memory.
+        return np.broadcast_to(array.flat[0], wanted)
     made, real = np.zeros(wanted, array.dtype), tuple(map(slice, shape))
     made[real] = array[real]
     return made
@@ -39,9 +41,11 @@ def _program(spec: jax.ShapeDtypeStruct, wanted: Shape) -> Any:
 
 def resized(array: jax.Array | np.ndarray, shape: Shape, wanted: Shape) -> jax.Array | np.ndarray:
     """`array` starts with a value of `shape`. So does the result, which has the shape `wanted`."""
+    if array.shape == wanted:
+        return array
     if isinstance(array, np.ndarray):
         return _on_host(array, shape, wanted)
-    if not isinstance(array, jax.Array) or array.is_deleted():  # A run has taken it, and failed.
+    if array.is_deleted():  # A run has taken it, and failed.
         return array
     statistics.count("ResizedBuffer")
     if placements.is_sharded():

@@ -14,10 +14,10 @@ import jax
 import numpy as np
 import torch
 
-from torch_xlaplugin._base import settings, statistics
+from torch_xlaplugin._base import settings
 from torch_xlaplugin._base.extension import _C
-from torch_xlaplugin._executor.tiering.policy import cost_ns
-from torch_xlaplugin._executor.shapes.bucketing import DIRECT, Bucketed, Route
+from torch_xlaplugin._executor.costs import cost_ns
+from torch_xlaplugin._executor.shapes.bucketing import DIRECT, Bucketed, Route, cheap_ns
 from torch_xlaplugin._executor.shapes.outlines import Outline
 from torch_xlaplugin._executor.shapes.splitting import Splitter
 from torch_xlaplugin._lowering.dynamic.templates import Sample, Template
@@ -26,10 +26,16 @@ from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
 _MAX_SAMPLES = 8
 _MAX_BUCKETS = 64
 _MAX_PIECES = 256
+# Pieces cost more than one exact program, so they wait for a sign that more shapes will come.
+_SAMPLES_TO_SPLIT = 3
 
-# A shape gets an exact program after all if it has run this often, at short intervals, and is one
+# A shape gets one exact program after all if it has run this often, at short intervals, and is one
 # of a few or makes up most of the runs.
 _RUNS_FOR_EXACT, _MAX_INTERVAL, _FEW_SHAPES = 16, 64, 8
+
+# The first few sizes of a large result may be those of a model's weights, as it is built layer by
+# layer. Padding would then only take memory.
+_WEIGHT_SHAPES, _MAX_BYTES_ADDED = 4, 64 << 20
 
 V = TypeVar("V")
 
@@ -50,7 +56,7 @@ class _Recent(OrderedDict[bytes, V], Generic[V]):
 
 class _Padded(NamedTuple):
     bucket: Bucketed
-    sizes: np.ndarray  # The program's last input.
+    registers: list[int]
     waste_ns: float
 
 
@@ -79,7 +85,9 @@ class _Decision:
 
 
 class Router:
-    def __init__(self) -> None:
+    def __init__(self, cheap_ns: int | None = None) -> None:
+        """Padding may add `cheap_ns` of work to any step. The default is the platform's."""
+        self._cheap_ns = cheap_ns
         self._is_enabled = not settings.flag("XLA_STATIC_SHAPES")
         self._splitter = Splitter()
         self._decisions = _Recent(256, _Decision)  # By key.
@@ -109,16 +117,15 @@ class Router:
         if self._is_outdated(launch, decision):
             with jax.enable_x64(True):
                 self._decide(launch, decision)
+        if (decision.starts or decision.padded) and self._deserves_exact(decision):
+            decision.starts = decision.padded = None
         if decision.starts:
-            statistics.count("SplitStep")
             self._pieces = launch.split(decision.starts)
             return self._pieces
-        if decision.padded and self._deserves_exact(decision):
-            decision.padded = None
         assert decision.family
         if not (padded := decision.padded):
             return Route(is_piece=self._is_piece(launch), refusal=decision.family.refusal)
-        return Route(padded.bucket, padded.sizes, self._is_piece(launch))
+        return Route(padded.bucket, padded.registers, self._is_piece(launch))
 
     def _is_outdated(self, launch: _C.Launch, decision: _Decision) -> bool:
         family, padded = decision.family, decision.padded
@@ -140,9 +147,9 @@ class Router:
 
     def _deserves_exact(self, decision: _Decision) -> bool:
         family = decision.family
-        assert family and decision.padded
+        assert family
         decision.runs, family.runs = decision.runs + 1, family.runs + 1
-        family.wasted_ns += decision.padded.waste_ns
+        family.wasted_ns += decision.padded.waste_ns if decision.padded else 0
         return (
             decision.runs >= _RUNS_FOR_EXACT
             and self._launches - decision.first_launch <= _MAX_INTERVAL * decision.runs
@@ -186,12 +193,17 @@ class Router:
         if not is_new or (family.refusal and not family.buckets):
             return None
         template = Template(RecordedGraph(launch), samples)
-        bucket = Bucketed(template, launch, 0 if fitting else cost_ns(len(launch)))
+        bucket = Bucketed(
+            template, launch, self._cheap_ns or cheap_ns(), 0 if fitting else cost_ns(len(launch))
+        )
         graph = bucket.graph
         if graph.is_inconsistent:  # The samples come from graphs that are wired otherwise.
             del samples[:-1]
         elif graph.refusals:
-            self._split_around(graph.refusals, outline, family, samples)
+            if len(samples) >= _SAMPLES_TO_SPLIT:
+                self._split_around(graph.refusals, outline, family, samples)
+        elif family.shapes <= _WEIGHT_SHAPES and graph.added_output_bytes() > _MAX_BYTES_ADDED:
+            return None
         elif (registers := bucket.registers(outline.sample)) is not None:
             family.buckets = sorted(
                 [*family.buckets[-_MAX_BUCKETS:], bucket], key=lambda b: b.work_ns
@@ -203,7 +215,7 @@ class Router:
     def _split_around(
         self, refusals: dict[int, str], outline: Outline, family: _Family, samples: list[Sample]
     ) -> None:
-        """Operators with no rule get pieces of their own, which alone are compiled for each size."""
+        """Operators with no rule get pieces of their own, and only those compile for each size."""
         count = len(outline)
         starts = [i for i in range(1, count) if (i in refusals) != (i - 1 in refusals)]
         if not 0 < len(starts) < _MAX_PIECES:
@@ -220,8 +232,7 @@ def _offsets(padded: _Padded, launch: _C.Launch) -> bytes:
 
 
 def _padded_for(launch: _C.Launch, bucket: Bucketed, registers: list[int]) -> _Padded:
-    sizes = bucket.graph.true_sizes(registers)
-    return _Padded(bucket, sizes, bucket.waste_ns(registers, launch.work_ns))
+    return _Padded(bucket, registers, bucket.waste_ns(registers, launch.work_ns))
 
 
 def _is_deterministic() -> bool:

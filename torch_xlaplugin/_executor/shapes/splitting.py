@@ -15,8 +15,8 @@ from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
 # must be a good share of the nodes, or else update many tensors, as an optimizer's few nodes do.
 _MIN_NODES, _MIN_SHARE, _MIN_UPDATES = 16, 0.25, 4
 
-# A first step often has other operators than the rest, and a second may too.
-_CHANGES_OF_OPERATORS = 3
+# The first few steps of a loop often have other operators than the rest.
+_CHANGES_OF_OPERATORS = 6
 
 
 class Split(NamedTuple):
@@ -57,8 +57,9 @@ class Splitter:
     def _by_sizes(self, launch: _C.Launch, outline: Outline) -> Iterator[Split]:
         for other in reversed(self._recent):
             is_resized = ~np.isin(outline.ids, other.ids) & np.isin(outline.forms, other.forms)
-            if not len(changed := np.flatnonzero(is_resized)):
+            if not (is_resized & outline.is_resizable).any():
                 continue
+            changed = np.flatnonzero(is_resized)
             first, end = int(changed[0]), int(changed[-1]) + 1
             if _position(outline.forms[first:end], other.forms, first) is None:
                 continue

@@ -1,5 +1,8 @@
 """Python's part in interpreted runs: statistics, events, and operators that need a program."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -8,15 +11,19 @@ from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._executor.compile import programs
 from torch_xlaplugin._executor.tiering import policy
 
+log_listeners: list[Callable[[_C.OpLog], object]] = []
+
 
 def note(log: _C.OpLog, why: str) -> None:
     """Publishes the event of a segment whose calls were dispatched eagerly."""
     if events.listeners:
-        values = {"operators": log.all.calls - log.recorded, "why": why}
+        values: dict[str, Any] = {"operators": log.all.calls - log.recorded, "why": why}
         stack: call_sites.Stack = ()
         if why is policy.NEW and (rare := log.first_rare()):
             values["new"] = f"{rare[0]} of {', '.join(map(str, rare[1])) or 'no tensor'}"
             stack = (call_sites.decode(rare[2]).line,)
+        for listener in log_listeners:
+            listener(log)
         # The calls were spread over the segment, so this span only has their total length.
         begun = events.now() - log.spent_ns + log.waited_ns
         events.emit(events.Kind.INTERPRET, begun, values=values, stack=stack)

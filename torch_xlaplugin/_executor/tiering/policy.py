@@ -23,6 +23,7 @@ from torch_xlaplugin._base import events
 from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._executor.compile import compiler
 from torch_xlaplugin._executor.compile.programs import Program, ProgramCache
+from torch_xlaplugin._executor.costs import cost_ns
 from torch_xlaplugin._executor.tiering.execution_mode import ExecutionMode
 from torch_xlaplugin._runtime import client
 
@@ -44,11 +45,6 @@ _OVERLAP = 0.125
 _STALLS_FOR_A_COMPILE = 8
 
 _Segment = _C.OpLog | _C.Launch
-
-
-def cost_ns(operators: int) -> float:
-    """The time to trace and compile a graph, as measured on two cores."""
-    return 1e9 + 1e7 * operators
 
 
 @dataclasses.dataclass
@@ -79,7 +75,7 @@ def _identity(segment: _Segment) -> int | bytes:
 
 def _retraced(log: _C.OpLog) -> _C.Launch | None:
     try:
-        return log.retrace()
+        return log.retrace(skips=False)
     except RuntimeError:  # It needs calls that nobody has planned. The next step will show them.
         return None
 

@@ -54,8 +54,6 @@ def barrier(padder: Padder, eqn: JaxprEqn, *operands: Padded) -> list[Padded]:
 
 @rule("sharding_constraint")
 def sharding_constraint(padder: Padder, eqn: JaxprEqn, x: Padded) -> Padded:
-    if any(names for dim, names in enumerate(eqn.params["sharding"].spec) if dim in x.dynamic):
-        raise NoRuleError("A sharded axis cannot be dynamic.")
     return Padded(bound(eqn, x.array), x.axes)
 
 

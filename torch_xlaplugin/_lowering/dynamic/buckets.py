@@ -105,10 +105,10 @@ class Bucket:
             return getattr(size, "value", size)
         if size.values in self._extents:
             return self._extents[size.values]
-        operation, a, b = size.source or (None, 0, 0)
-        if operation in (operator.add, operator.mul, max, min):
-            extent = operation(self._extent(a), self._extent(b))
-        elif operation in (operator.sub, operator.floordiv) and not varies(b):
+        # Nothing is known of a variable or of a remainder, so each is rounded up by itself.
+        operation, a, b = size.source or (operator.mod, 0, 0)
+        grows = operation in (operator.add, operator.mul, max, min)
+        if grows or (operation in (operator.sub, operator.floordiv) and not varies(b)):
             extent = operation(self._extent(a), self._extent(b))
         elif operation is operator.sub:
             extent = self._extent(a)

@@ -41,7 +41,7 @@ class _PaddedCall(NamedTuple):
 
 
 def _padded_call(dynamic: Dynamic, layouts: Sequence[Axes], bucket: Bucket) -> _PaddedCall:
-    call, found = dynamic.call, []
+    call, found = dynamic.call, list[Axes]()
     numbers = [ShapeDtypeStruct((), dtype) for dtype in call.scalars] if call.computes else []
 
     def run(arrays: Sequence[Array], scalars: Scalars) -> Emitted:
@@ -152,6 +152,10 @@ class PaddedGraph(RecordedGraph):
             tuple(axis[0].size if is_static(axis) else None for axis in axes) for axes in padded
         ]
 
+    def added_output_bytes(self) -> int:
+        pairs = ((self.values[value], self.exact.values[value]) for value in self.outputs)
+        return sum((padded.size - own.size) * own.dtype.itemsize for padded, own in pairs)
+
     def true_sizes(self, registers: Sequence[int]) -> np.ndarray:
         """The last input, in a run that has these values of the template's sizes."""
         vector = np.zeros(MAX_SIZES, INT)
@@ -185,7 +189,8 @@ class PaddedGraph(RecordedGraph):
             return node
         call, results = self._calls[key]
         self._layouts |= zip(node.results, results, strict=True)
-        self.values[node.results.start : node.results.stop] = call.results
+        for value, spec in zip(node.results, call.results, strict=True):
+            self.values[value] = spec
         return node._replace(call=call, operands=[*node.operands, ~(len(self.inputs) - 1)])
 
     def bind(self, scalars: Scalars, numbered: bool = False) -> Graph:

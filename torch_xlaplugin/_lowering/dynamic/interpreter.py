@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from torch_xlaplugin._lowering.dynamic.padded import NoRuleError, Padded, Padder, plain
 from torch_xlaplugin._lowering.ir.sizes import Size, are_dynamic, settled
@@ -41,7 +41,7 @@ def shape_of(eqn: JaxprEqn) -> list[Any]:
 def _has_sizes(eqn: JaxprEqn) -> bool:
     if are_dynamic(*(var.aval for var in (*eqn.invars, *eqn.outvars))):  # type: ignore[arg-type]
         return True
-    inner = (each for jaxpr in jax.extend.core.jaxprs_in_params(eqn.params) for each in jaxpr.eqns)
+    inner = (each for jaxpr in jaxprs_in_params(eqn.params) for each in jaxpr.eqns)
     is_size = (isinstance(leaf, Size) for leaf in jax.tree.leaves(list(eqn.params.values())))
     return any(is_size) or any(map(_has_sizes, inner))
 
@@ -75,7 +75,7 @@ def evaluate(padder: Padder, closed: ClosedJaxpr, operands: Sequence[Padded]) ->
         results = _apply(padder, eqn, list(map(read, eqn.invars)))
         for var, result in zip(eqn.outvars, results, strict=True):
             # This comparison also guards all that the rule has assumed of the result's size.
-            if result.shape != var.aval.shape:  # type: ignore[attr-defined]
+            if result.shape != var.aval.shape:
                 raise NoRuleError(f"The rule for {eqn.primitive.name} gave a wrong shape.")
             values[var] = result
     return list(map(read, jaxpr.outvars))

@@ -11,9 +11,9 @@ from jax.extend.core import JaxprEqn
 
 from torch_xlaplugin._lowering.barrier import barrier
 from torch_xlaplugin._lowering.dynamic.buckets import Factor
-from torch_xlaplugin._lowering.ir.sizes import settled
 from torch_xlaplugin._lowering.dynamic.interpreter import evaluate, rule
 from torch_xlaplugin._lowering.dynamic.padded import NoRuleError, Padded, Padder, plain, resized
+from torch_xlaplugin._lowering.ir.sizes import settled
 from torch_xlaplugin._lowering.ops import attention, convolution, matmul, pooling
 from torch_xlaplugin._lowering.ops._common import summed
 from torch_xlaplugin._lowering.passes.long_chains import stored

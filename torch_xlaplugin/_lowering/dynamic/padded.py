@@ -95,7 +95,7 @@ class Padder:
 
     def positions(self, axis: Axis, index: Array) -> Array:
         """Where the elements with these true indices lie."""
-        position, unit = np.int32(0), 1
+        position, unit = jnp.int32(0), 1
         for factor in axis[:0:-1]:
             size = self.value(factor.size)
             position, index = position + lax.rem(index, size) * unit, lax.div(index, size)
@@ -202,7 +202,7 @@ class Padder:
                 base.array, part.array, corner, allow_negative_indices=False
             )
             return Padded(array, base.axes)
-        inside = np.True_
+        inside = jnp.bool(True)
         for dim in cut:
             index, first = self.indices(base.axes[dim]), self.value(starts[dim])
             covered = (index >= first) & (index < first + self.value(part.shape[dim]))

@@ -32,6 +32,11 @@ class Dynamic(NamedTuple):
     jaxpr: ClosedJaxpr  # From its operands and scalars to its results and its checks' flags.
 
 
+def _recorded(node: Node) -> Call | Access:
+    assert isinstance(node.call, Call | Access)
+    return node.call
+
+
 class _Substitution:
     """The `Resizer` that hands out a list of sizes."""
 
@@ -88,7 +93,7 @@ class Template:
         for node, span in zip(graph.nodes, spans, strict=True):
             if differs[span].any():
                 offsets = sizes[first_scalar:][node.scalars] if not node.call.computes else []
-                if (key := (node.call.form.name, repr([sizes[span], offsets]))) not in traced:
+                if (key := (_recorded(node).form.name, repr([sizes[span], offsets]))) not in traced:
                     traced[key] = self._traced(node, sizes[span], offsets)
                 found = traced[key]
                 if isinstance(found, str):
@@ -99,11 +104,11 @@ class Template:
     def _spans(self) -> Iterator[slice]:
         end = 0
         for node in self.graph.nodes:
-            yield slice(end, end := end + len(node.call.form.sizes))
+            yield slice(end, end := end + len(_recorded(node).form.sizes))
 
     def _traced(self, node: Node, sizes: Sequence[Any], offsets: Sequence[Any]) -> Dynamic | str:
         try:
-            call = _Substitution(sizes, self._calls).call(node.call)
+            call = _Substitution(sizes, self._calls).call(_recorded(node))
             fixed = [from_bits(offset, np.dtype(np.int64), is_operand=False) for offset in offsets]
             scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in call.scalars[len(fixed) :]]
             emit = jax.make_jaxpr(lambda arrays, scalars: call.emit(arrays, [*fixed, *scalars]))

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import weakref
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch._ops import OpOverload
@@ -70,7 +70,8 @@ def _decomposed(op: OpOverload, arguments: Arguments, layouts: list[Returned] | 
         _decomposing.reset(token)
 
 
-class _Variant(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Variant:
     """An in-place or `out=` operator writes the results of its functional variant."""
 
     op: OpOverload

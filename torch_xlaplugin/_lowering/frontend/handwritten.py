@@ -166,7 +166,8 @@ def _run(
 @functools.cache
 def _sized(lowering: Lowering) -> list[bool]:
     """For each argument, whether the schema says that its integers may be sizes."""
-    return ["SymInt" in argument.real_type.str() for argument in lowering.op._schema.arguments]
+    types: list[Any] = [argument.real_type for argument in lowering.op._schema.arguments]
+    return ["SymInt" in each.str() for each in types]
 
 
 class Handwritten(NamedTuple):

@@ -140,7 +140,7 @@ class Call:
 
     def _trace(self) -> None:
         needed: list[object] = []
-        body, seen = self._body, {}
+        body, seen = self._body, dict[str, Any]()
 
         def run(
             operands: list[Array], scalars: list[Array], seed: Array
@@ -206,8 +206,8 @@ class Call:
         try:
             name, sizes = self.form_of_body
             return forms.Form(forms.name_of((name, self.reads)), sizes)
-        except forms.FixedError:
-            return forms.Form(forms.name_of((self.name, len(self.scalars))), [self.id])
+        except forms.FixedError:  # Its one size tells it from every other call.
+            return forms.Form(forms.name_of((self.name, len(self.scalars))), [-self.id])
 
     def resized(self, resizer: forms.Resizer) -> "Call":
         """This call with other sizes, which `resizer` is asked for in the order of `form`."""

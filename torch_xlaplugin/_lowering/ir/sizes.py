@@ -213,7 +213,7 @@ dtypes.register_weak_scalar_type(Size)
 dtypes.python_scalar_types.add(Size)
 dtypes.python_scalar_types_to_dtypes[Size] = np.dtype(np.int64)
 dtypes.register_canonicalize_value_handler(Size, None)
-einsum._poly_einsum_handlers[Size] = shape_poly._einsum_contract_path
+einsum._poly_einsum_handlers[Size] = shape_poly._einsum_contract_path  # type: ignore[index]
 
 
 def varies(size: Any) -> bool:
