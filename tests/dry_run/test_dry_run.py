@@ -56,23 +56,19 @@ def test_a_script_runs_as_on_cuda_and_is_reported_even_if_it_fails(tmp_path):
 
 def test_a_bucket_keeps_cudnns_attention_and_the_sizes_that_vary_are_named(tmp_path):
     program = """
-        import torch, torch_xla
+        import torch, torch_xla, torch.nn.functional as F
         for length in 300, 310, 320, 333, 350:
             q = torch.ones(2, 4, length, 64, dtype=torch.bfloat16).to("xla").requires_grad_()
-            torch.nn.functional.scaled_dot_product_attention(q, q, q, dropout_p=0.1).sum().backward()
+            F.scaled_dot_product_attention(q, q, q, dropout_p=0.1).sum().backward()
             torch_xla.sync()
             torch.fft.rfft(torch.ones(length).to("xla")).cpu()
     """
     done, programs = run(tmp_path, program, "--no-compute")
     assert done.returncode == 0, done.stderr
-    assert [p["hlo"].count('target="__cudnn$fmha') for p in programs if p["operators"] > 1] == [
-        4,
-        4,
-    ]
-    assert re.search(
-        r"N in \[2, 4, N, 64\] at .*py:5 goes from 310 to 350. Buckets: \d", done.stdout
-    )
-    assert re.search(r"py:7 still causes 4 compiles: aten::_fft_r2c has no rule", done.stdout)
+    steps = [program["hlo"] for program in programs if program["operators"] > 1]
+    assert [hlo.count('target="__cudnn$fmha') for hlo in steps] == [4, 4]
+    assert re.search(r"N in \[2, 4, N, 64\] at .*py:5 goes from 310 to 350. Buckets", done.stdout)
+    assert re.search(r"py:7 still causes 3 compiles: aten::_fft_r2c has no rule", done.stdout)
 
 
 def test_a_sharded_model_larger_than_the_host_needs_no_memory(tmp_path):

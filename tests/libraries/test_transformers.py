@@ -11,16 +11,19 @@ import pytest
 import torch
 import transformers
 from bert_runs import logged
-from support import XLA, assert_close, run_python, samples
+from support import XLA, assert_close, run_python
 from transformers import BertForMaskedLM, BertForSequenceClassification, BertTokenizer
 
+from torch_xlaplugin._executor.executor import executor
 from torch_xlaplugin.debug import metrics
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "bert_amp.py"
 
 
 def programs():
-    return samples("CompileTime") + samples("PersistentCacheLoadTime")
+    """Those that do more than collect the results of an evaluation."""
+    graphs = (program.graph for program in executor.programs.entries.values())
+    return sum(any(node.call.name != "aten::cat" for node in graph.nodes) for graph in graphs)
 
 
 def test_64_steps_and_an_evaluation_match_the_cpu_and_resume(tmp_path):

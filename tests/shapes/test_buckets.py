@@ -95,7 +95,7 @@ def test_a_bucket_that_has_wasted_a_compiles_time_is_replaced(monkeypatch):
     for rows in 700, 701, *range(100, 140):
         assert torch.ones(rows, 1 << 13).to(XLA).sum().item() == rows << 13
     programs = executor.programs.entries.values()
-    assert [p.route.bucket.roots[0].extent for p in programs if p.route.bucket]== [768, 256]
+    assert [p.route.bucket.roots[0].extent for p in programs if p.route.bucket] == [768, 256]
 
 
 DRAWS = {
@@ -161,10 +161,8 @@ def test_a_padded_result_has_its_true_shape_for_every_reader():
 
 
 def test_a_new_size_is_recorded_without_jax(monkeypatch):
-    layer = (
-        nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True)
+    layer = nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True)
     layer.to(XLA).requires_grad_(False)
-    )
     for length in 5, 7:
         layer(torch.ones(3, length, 8).to(XLA)).cpu()
     monkeypatch.setattr(Call, "_trace", None)

@@ -25,8 +25,7 @@ _RECURRING = 3
 class _Seen:
     values: set[int] = dataclasses.field(default_factory=set)
     extents: set[int] = dataclasses.field(default_factory=set)
-    work_ns: float = 0
-    padded_ns: float = 0
+    padding_ns: float = 0
 
 
 class Summary:
@@ -34,17 +33,20 @@ class Summary:
         self._sizes: dict[tuple[str, str], _Seen] = {}
         self._recompiles: Counter[tuple[str, str]] = Counter()
         self._programs: weakref.WeakSet[Program] = weakref.WeakSet()
+        self._work_ns = self._padding_ns = 0.0
         self._causes: dict[tuple[str, str], str] = {}
 
     def add_run(self, launch: _C.Launch, route: Route) -> None:
+        self._work_ns += launch.work_ns
         if not (bucket := route.bucket):
             return
+        padding_ns = max(bucket.work_ns - launch.work_ns, 0)
+        self._padding_ns += padding_ns
         for root in bucket.roots:
             seen = self._sizes.setdefault((root.text, str(root.line)), _Seen())
             seen.values.add(route.registers[root.register])
             seen.extents.add(root.extent)
-            seen.work_ns += launch.work_ns
-            seen.padded_ns += max(bucket.work_ns, launch.work_ns)
+            seen.padding_ns += padding_ns
 
     def add_program(self, program: Program) -> None:
         if program not in self._programs:
@@ -56,11 +58,16 @@ class Summary:
             self._recompiles[key := (str(change.line), route.refusal or change.kind)] += 1
             self._causes[key] = route.refusal or change.text
 
+    def padding(self) -> float:
+        """The estimated share of all the runs' work that has gone into padding."""
+        return self._padding_ns / (self._work_ns + self._padding_ns or 1)
+
     def sizes(self) -> list[Row]:
-        """`padding` is the estimated share of the work that goes into padding."""
+        """`padding` is the share of all the work that has gone into padding where a size varies."""
+        total = self._work_ns + self._padding_ns or 1
         return [
             {"size": text, "line": line, "least": min(seen.values), "greatest": max(seen.values)}
-            | {"buckets": sorted(seen.extents), "padding": 1 - seen.work_ns / (seen.padded_ns or 1)}
+            | {"buckets": sorted(seen.extents), "padding": seen.padding_ns / total}
             for (text, line), seen in self._sizes.items()
         ]
 

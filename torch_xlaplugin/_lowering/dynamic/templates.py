@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from torch_xlaplugin._lowering.frontend import precedents
+from torch_xlaplugin._lowering.frontend.precedents import Substitution
 from torch_xlaplugin._lowering.ir.call import Call
 from torch_xlaplugin._lowering.ir.graph import Node
 from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
-from torch_xlaplugin._lowering.ir.sizes import Scope, Size, from_bits
+from torch_xlaplugin._lowering.ir.sizes import Scope, from_bits
 from torch_xlaplugin._lowering.ir.storage import Access
 
 _log = logging.getLogger("torch_xlaplugin.shapes")
@@ -35,26 +35,6 @@ class Dynamic(NamedTuple):
 def _recorded(node: Node) -> Call | Access:
     assert isinstance(node.call, Call | Access)
     return node.call
-
-
-class _Substitution:
-    """The `Resizer` that hands out a list of sizes."""
-
-    def __init__(self, sizes: Sequence[Size | int], known: dict[Any, Any]) -> None:
-        self._sizes, self._known = iter(sizes), known
-
-    def number(self, value: int) -> Any:
-        return next(self._sizes)
-
-    def call(self, call: Call | Access) -> Call | Access:
-        sizes = [next(self._sizes) for _ in call.form.sizes]
-        if not any(isinstance(size, Size) for size in sizes):
-            return call
-        if (key := (call.form.name, repr(sizes))) not in self._known:
-            self._known[key] = call.resized(_Substitution(sizes, self._known))
-            if isinstance(call, Call):
-                precedents.note(call, self._known[key], sizes)
-        return self._known[key]
 
 
 class Template:
@@ -108,7 +88,7 @@ class Template:
 
     def _traced(self, node: Node, sizes: Sequence[Any], offsets: Sequence[Any]) -> Dynamic | str:
         try:
-            call = _Substitution(sizes, self._calls).call(_recorded(node))
+            call = Substitution(sizes, self._calls).call(_recorded(node))
             fixed = [from_bits(offset, np.dtype(np.int64), is_operand=False) for offset in offsets]
             scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in call.scalars[len(fixed) :]]
             emit = jax.make_jaxpr(lambda arrays, scalars: call.emit(arrays, [*fixed, *scalars]))

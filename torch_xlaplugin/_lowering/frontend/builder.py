@@ -217,7 +217,8 @@ def call_of(
     # Nearly every schedule changes the learning rate, and to find that out would cost a compile.
     rates = [schemas.named(op, arguments).get("lr")]
     name = op._schema.name
-    call = precedents.follow(name, arguments, body) or Call(name, arguments, body, rates)
+    if not (call := precedents.follow(name, arguments, body)):
+        precedents.learn(call := Call(name, arguments, body, rates))
     if op.namespace == "aten" or op.name() == COLLECTIVE:
         call.built_from = repr(key)
     return _calls.setdefault(key, call)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from torch_xlaplugin._lowering.frontend import schemas
+from torch_xlaplugin._lowering.frontend import patterns, schemas
 from torch_xlaplugin._lowering.frontend.registry import INFERENCES
 from torch_xlaplugin._lowering.ir.specs import (
     Argument,
@@ -33,6 +33,9 @@ _HALVES = (torch.float16, torch.bfloat16)
 # such a name, and elsewhere 1, which is a valid divisor, length and LAPACK pivot.
 _POSITIONS = re.compile("ind(ex|ices)|target|offset|sorter|mask|info")
 
+_MAX_PATTERNS = 1 << 12
+_results: dict[Any, list[patterns.Result]] = {}
+_accepted_patterns: dict[Any, bool] = {}
 _accepted: set[tuple[OpOverload, str]] = set()
 
 
@@ -59,6 +62,25 @@ def layouts_of(results: Sequence[object]) -> list[Returned]:
 
 def infer(op: OpOverload, arguments: Arguments) -> list[Returned] | None:
     """The layouts of the results that are not arguments, or None if Meta cannot tell."""
+    if not is_plain(op):
+        return _ask_meta(op, arguments)
+    pattern = patterns.Pattern(op, arguments)
+    if known := _results.get(pattern.key):
+        return list(map(pattern.layout, known))
+    layouts = _ask_meta(op, arguments)
+    results = [result for result in map(pattern.described, layouts or ()) if result]
+    if layouts and len(results) == len(layouts):
+        _make_room(_results)[pattern.key] = results
+    return layouts
+
+
+def _make_room(known: dict[Any, Any]) -> dict[Any, Any]:
+    if len(known) >= _MAX_PATTERNS:
+        known.clear()
+    return known
+
+
+def _ask_meta(op: OpOverload, arguments: Arguments) -> list[Returned] | None:
     try:
         result = schemas.invoke(INFERENCES.get(op, op), op, stand_ins(arguments, "meta"))
     except NotImplementedError:
@@ -70,6 +92,7 @@ def infer(op: OpOverload, arguments: Arguments) -> list[Returned] | None:
     return layouts_of(schemas.fresh_returns(op, result))
 
 
+@functools.cache
 def is_plain(op: OpOverload) -> bool:
     """Whether the CPU kernel's checks see only dtypes, and which sizes are equal."""
     op = schemas.functional_of(op) or op
@@ -151,6 +174,16 @@ def refusal(op: OpOverload, arguments: Arguments, results: Any = None) -> Except
     """
     if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CPU"):
         return None
+    if results is None or not is_plain(op):
+        return _refusal(op, arguments, results)
+    if (key := patterns.Pattern(op, arguments).key) in _accepted_patterns:
+        return None
+    if not (error := _refusal(op, arguments, results)):
+        _make_room(_accepted_patterns)[key] = True
+    return error
+
+
+def _refusal(op: OpOverload, arguments: Arguments, results: Any) -> Exception | None:
     shapes = [item.shape for item in leaves([arguments, results]) if isinstance(item, Layout)]
     if results is None or _elements(shapes, {}) <= _MAX_PROBED_ELEMENTS:
         return _probe(op, arguments, {})
