@@ -65,7 +65,7 @@ def steps() -> None:
             for _ in range(lengths):
                 step(random.randint(17, _BOUND))
         exact = 1e3 * statistics.median(exact for exact, _ in pairs)
-        print(f"| `{make.__name__}` | {exact:.0f} | {ratio:.2f} | {summary.padding():.0%} |", flush=True)
+        print(f"| `{make.__name__}` | {exact:.0f} | {ratio:.2f} | {summary.padding():.0%} |")
 
 
 def recording() -> None:

@@ -1,5 +1,8 @@
 """Steps whose sizes change share a few programs, and their padding never shows."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -82,6 +85,30 @@ def test_a_coincidence_in_the_first_sizes_costs_only_a_compile():
         x, y = (torch.randn(size, 3) for size in sizes)
         assert_close(step(x.to(XLA), y.to(XLA)), step(x, y))
     assert compiles() == 3
+
+
+def test_a_variant_of_a_padded_step_is_padded_at_once():
+    def step(x, is_logged):
+        y = x.sin().softmax(0).cumsum(0)
+        return (y.neg() if is_logged else y).sum(0)
+
+    for rows, is_logged in (5, False), (7, False), (9, True), (6, True):
+        x = torch.randn(rows, 3)
+        assert_close(step(x.to(XLA), is_logged), step(x, is_logged))
+    assert (compiles(), count("PaddedRun")) == (3, 3)
+
+
+def test_tracing_with_sizes_keeps_no_tensor_of_the_script_alive():
+    def step(rows):
+        x = torch.ones(rows, 3).to(XLA).exp()
+        x.sum().item()
+        return weakref.ref(x)
+
+    gc.disable()
+    try:
+        assert [step(rows)() for rows in range(5, 11)] == [None] * 6
+    finally:
+        gc.enable()
 
 
 def test_a_shape_that_keeps_coming_gets_an_exact_program():

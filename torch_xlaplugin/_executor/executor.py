@@ -112,8 +112,10 @@ class Executor:
         if self._interpret(launch):
             self._launches.popleft()
             return
-        is_decided = self.programs.known(launch.key) or self.eager_mode or self._eager_debugging
-        route = DIRECT if is_decided else self.router.route(launch)
+        known = self.programs.known(launch.key)
+        is_eager = self.eager_mode or self._eager_debugging
+        is_decided = is_eager or (known and known.accepts(launch.scalars))
+        route = DIRECT if is_decided else self.router.route(launch, is_stale=bool(known))
         if isinstance(route, list):
             self._launches.popleft()
             self._launches.extendleft(route[::-1])

@@ -1,5 +1,8 @@
 """A launch in the terms in which it is compared with others: forms, wiring and sizes."""
 
+from collections import defaultdict
+from itertools import pairwise
+
 import numpy as np
 
 from torch_xlaplugin._base.extension import _C
@@ -7,6 +10,7 @@ from torch_xlaplugin._lowering.dynamic.templates import Sample
 from torch_xlaplugin._lowering.ir import storage
 
 _MAX_REMEMBERED = 1 << 12
+_MIN_PAIRED = 0.5
 
 # By the id of a signature, which is never used again.
 _forms: dict[int, tuple[int, np.ndarray]] = {}
@@ -45,3 +49,31 @@ class Outline:
             sample.sizes[self._size_starts[start] : self._size_starts[end]],
             sample.scalars[self._scalar_starts[start] : self._scalar_starts[end]],
         )
+
+    def _places(self) -> dict[int, list[slice]]:
+        """For each form, where its nodes have their sizes."""
+        places, spans = defaultdict(list), pairwise(self._size_starts.tolist())
+        for form, span in zip(self.forms.tolist(), spans, strict=True):
+            places[form].append(slice(*span))
+        return places
+
+    def guess_from(self, other: "Outline") -> Sample | None:
+        """The sizes that this graph would have had in the run of a similar one, if they differ.
+
+        Nodes of one form are paired in order. The others change their sizes as the pairs do.
+        """
+        now, theirs = self.sample.sizes, other._places()
+        earlier, is_paired, pairs = now.copy(), np.zeros(len(now), bool), 0
+        for form, places in self._places().items():
+            if len(places) == len(theirs[form]):
+                pairs += len(places)
+                for place, there in zip(places, theirs[form], strict=True):
+                    earlier[place], is_paired[place] = other.sample.sizes[there], True
+        differs = earlier != now
+        if pairs < _MIN_PAIRED * len(self) or not differs.any():
+            return None
+        changes = dict(zip(now[differs].tolist(), earlier[differs].tolist(), strict=True))
+        earlier[~is_paired] = [changes.get(size, size) for size in now[~is_paired].tolist()]
+        # A view's offset may be such a size too.
+        scalars = [changes.get(number, number) for number in self.sample.scalars.tolist()]
+        return Sample(earlier, np.array(scalars, np.int64))

@@ -10,7 +10,6 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
-import jax
 import numpy as np
 import torch
 
@@ -22,6 +21,7 @@ from torch_xlaplugin._executor.shapes.outlines import Outline
 from torch_xlaplugin._executor.shapes.splitting import Splitter
 from torch_xlaplugin._lowering.dynamic.templates import Sample, Template
 from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
+from torch_xlaplugin._lowering.ir.sizes import tracing
 
 _MAX_SAMPLES = 8
 _MAX_BUCKETS = 64
@@ -95,6 +95,7 @@ class Router:
         self._samples: _Recent[list[Sample]] = _Recent(128, list)  # By sequence of forms.
         self._pieces: list[_C.Launch] = []  # Of the latest split.
         self._inputs: deque[tuple[int | None, ...]] = deque(maxlen=32)  # None is a dynamic size.
+        self._padded_before: deque[Outline] = deque(maxlen=8)
         self._launches = 0
 
     def will_be_padded(self, shape: tuple[int, ...]) -> bool:
@@ -108,14 +109,17 @@ class Router:
     def _is_piece(self, launch: _C.Launch) -> bool:
         return any(launch is piece for piece in self._pieces)
 
-    def route(self, launch: _C.Launch) -> Route | list[_C.Launch]:
-        """A list has the pieces that take the launch's place."""
+    def route(self, launch: _C.Launch, is_stale: bool = False) -> Route | list[_C.Launch]:
+        """A list has the pieces that take the launch's place.
+
+        `is_stale` says that its exact program has a constant which has since changed.
+        """
         if not self._is_enabled or launch.has_replay:
             return DIRECT
         self._launches += 1
         decision = self._decisions.use(launch.key)
-        if self._is_outdated(launch, decision):
-            with jax.enable_x64(True):
+        if self._is_outdated(launch, decision, is_stale):
+            with tracing():
                 self._decide(launch, decision)
         if (decision.starts or decision.padded) and self._deserves_exact(decision):
             decision.starts = decision.padded = None
@@ -127,10 +131,13 @@ class Router:
             return Route(is_piece=self._is_piece(launch), refusal=decision.family.refusal)
         return Route(padded.bucket, padded.registers, self._is_piece(launch))
 
-    def _is_outdated(self, launch: _C.Launch, decision: _Decision) -> bool:
+    def _is_outdated(self, launch: _C.Launch, decision: _Decision, is_stale: bool) -> bool:
         family, padded = decision.family, decision.padded
-        if not (family and padded):
-            return not family
+        if not family:
+            return True
+        if not padded:
+            # The first graph of a family need not be compiled again if the others' programs fit it.
+            return is_stale and not decision.runs and bool(family.buckets or family.starts)
         if decision.offsets != _offsets(padded, launch):
             return True
         return bool(padded.waste_ns) and _has_paid(family, launch)
@@ -190,12 +197,28 @@ class Router:
         family.wasted_ns = 0
         samples = self._note(outline.forms, outline.sample)
         is_new = any(not np.array_equal(each.sizes, outline.sample.sizes) for each in samples)
+        if not is_new and not family.refusal and (guess := self._guess(outline)):
+            return self._bucket(launch, outline, family, [guess, outline.sample])
         if not is_new or (family.refusal and not family.buckets):
             return None
+        return self._bucket(launch, outline, family, samples, is_refinement=bool(fitting))
+
+    def _guess(self, outline: Outline) -> Sample | None:
+        """An earlier sample for a new structure, from a similar one that is padded already."""
+        guesses = map(outline.guess_from, reversed(self._padded_before))
+        return next(filter(None, guesses), None)
+
+    def _bucket(
+        self,
+        launch: _C.Launch,
+        outline: Outline,
+        family: _Family,
+        samples: list[Sample],
+        is_refinement: bool = False,
+    ) -> _Padded | None:
         template = Template(RecordedGraph(launch), samples)
-        bucket = Bucketed(
-            template, launch, self._cheap_ns or cheap_ns(), 0 if fitting else cost_ns(len(launch))
-        )
+        compile_ns = 0 if is_refinement else cost_ns(len(launch))
+        bucket = Bucketed(template, launch, self._cheap_ns or cheap_ns(), compile_ns)
         graph = bucket.graph
         if graph.is_inconsistent:  # The samples come from graphs that are wired otherwise.
             del samples[:-1]
@@ -208,6 +231,7 @@ class Router:
             family.buckets = sorted(
                 [*family.buckets[-_MAX_BUCKETS:], bucket], key=lambda b: b.work_ns
             )
+            self._padded_before.append(outline)
             self._inputs += set(graph.input_patterns()) - set(self._inputs)
             return _padded_for(launch, bucket, registers)
         return None

@@ -24,7 +24,7 @@ _COMBINES = {"sum": "add", "prod": "multiply", "and": "all", "logsumexp": "max"}
 
 @rule("size_value")
 def size_value(padder: Padder, eqn: JaxprEqn) -> Padded:
-    return plain(padder.value(eqn.params["size"], np.int64))
+    return plain(padder.value(eqn.params["get"](), np.int64))
 
 
 @rule(_ELEMENTWISE)

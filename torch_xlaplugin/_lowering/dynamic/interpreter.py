@@ -8,7 +8,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from torch_xlaplugin._lowering.dynamic.padded import NoRuleError, Padded, Padder, plain
-from torch_xlaplugin._lowering.ir.sizes import Size, are_dynamic, settled
+from torch_xlaplugin._lowering.ir.sizes import Size, are_dynamic, settled, size_value
 
 # Takes a `Padder`, the equation and the operands. Gives a result, or a list of them.
 Rule = Callable[..., Padded | Sequence[Padded]]
@@ -39,7 +39,8 @@ def shape_of(eqn: JaxprEqn) -> list[Any]:
 
 
 def _has_sizes(eqn: JaxprEqn) -> bool:
-    if are_dynamic(*(var.aval for var in (*eqn.invars, *eqn.outvars))):  # type: ignore[arg-type]
+    avals: list[Any] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
+    if eqn.primitive is size_value or are_dynamic(*avals):
         return True
     inner = (each for jaxpr in jaxprs_in_params(eqn.params) for each in jaxpr.eqns)
     is_size = (isinstance(leaf, Size) for leaf in jax.tree.leaves(list(eqn.params.values())))

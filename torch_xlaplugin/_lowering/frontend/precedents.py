@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch_xlaplugin._lowering.ir import forms
 from torch_xlaplugin._lowering.ir.call import Body, Call, form_of, is_deterministic
-from torch_xlaplugin._lowering.ir.sizes import Scope, Size
+from torch_xlaplugin._lowering.ir.sizes import Scope, Size, tracing
 from torch_xlaplugin._lowering.ir.specs import Arguments
 from torch_xlaplugin._lowering.ir.storage import Access
 
@@ -113,7 +113,8 @@ def learn(call: Call) -> None:
     """
     if not _known:  # No size has been seen to vary.
         return
-    with contextlib.suppress(Exception):  # Lowerings and JAX refuse a dynamic size in many ways.
+    # Lowerings and JAX refuse a dynamic size in many ways.
+    with tracing(), contextlib.suppress(Exception):
         if len(_traced) > _MAX_FORMS:
             _traced.clear()
         samples = _traced.setdefault(call.form_of_body.name, [])

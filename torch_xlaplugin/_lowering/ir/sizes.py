@@ -8,8 +8,9 @@ As in JAX's own shape polymorphism, sizes that are not known to be equal count a
 guard: a lowering may test equality only to take a shortcut.
 """
 
+import contextlib
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -24,7 +25,23 @@ Operation = Callable[[Any, Any], Any]
 
 # Gives a size as a number in the program. `dynamic/interpreter.py` replaces it.
 size_value = Primitive("size_value")
-size_value.def_abstract_eval(lambda size: core.ShapedArray((), np.int64, weak_type=True))
+size_value.def_abstract_eval(lambda get: core.ShapedArray((), np.int64, weak_type=True))
+
+_VARIES = TypeError("A lowering needs the value of a size that varies.")
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    """Encloses all tracing with sizes.
+
+    JAX catches the error of `__index__` into a reference cycle. That would keep the script's frames
+    and their tensors alive until the next collection, and so make them outputs of its next graph.
+    """
+    try:
+        with jax.enable_x64(True):
+            yield
+    finally:
+        _VARIES.__traceback__ = _VARIES.__context__ = None
 
 
 class Scope:
@@ -157,7 +174,7 @@ class Size(shape_poly._DimExpr):
 
     def __index__(self) -> int:
         if self.varies:
-            raise TypeError("A lowering needs the value of a size that varies.")
+            raise _VARIES.with_traceback(None)
         self.scope.guard(operator.eq, self, self.value)
         return self.value
 
@@ -200,7 +217,8 @@ class Size(shape_poly._DimExpr):
     rmax, rmin = max, min
 
     def dimension_as_value(self) -> Array:
-        return size_value.bind(size=self)
+        # JAX's caches compare parameters, which would leave a guard on two that only coincide.
+        return size_value.bind(get=lambda: self)
 
     __jax_array__ = dimension_as_value
 
