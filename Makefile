@@ -81,6 +81,7 @@ install-check:
 
 conformance: setup
 	$(BIN)/python tests/conformance/run.py --write docs/reference/operators.md
+	$(BIN)/python tests/conformance/run.py --execution padded --modes float32 gradient
 
 benchmark: setup
 	$(BIN)/python -m benchmarks.jobs

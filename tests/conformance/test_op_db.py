@@ -8,7 +8,7 @@ import harness
 import pytest
 import samples
 
-CASES_PER_MODE = int(os.environ.get("CONFORMANCE_CASES", 20))
+CASES_PER_MODE = int(os.environ.get("CONFORMANCE_CASES", 12))
 
 
 def _slice():

@@ -76,6 +76,7 @@ def test_sigterm_to_one_rank_makes_all_save_and_then_reaches_them(tmp_path):
     assert seen == [[3]]
 
 
+@pytest.mark.sweep
 def test_two_hosts_train_lose_a_rank_and_resume(tmp_path):
     options = ["--size=tiny", "--steps=7", "--save-every=3", f"--folder={tmp_path}/saved"]
     program = f"""

@@ -108,6 +108,7 @@ def test_trouble_in_one_rank_is_reported_and_ends_them_all(tmp_path, trouble, me
         assert report in script.output
 
 
+@pytest.mark.sweep
 def test_a_rank_killed_on_one_node_ends_the_other_node(tmp_path):
     program, shared = TROUBLE.format(trouble=KILL, method=""), [*torchrun(1), "--nnodes=2"]
     with (

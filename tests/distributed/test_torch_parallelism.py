@@ -144,6 +144,7 @@ def test_tensor_parallelism(sequences):
 
 
 @four_ranks
+@pytest.mark.sweep
 def test_fsdp2_over_tensor_parallelism():
     reference, mesh = blocks(), init_device_mesh("xla", (2, 2), mesh_dim_names=("data", "model"))
     split(model := copy.deepcopy(reference).to("xla"), mesh["model"], sequences=True)
@@ -216,6 +217,7 @@ def test_messages_between_two_ranks_and_round_a_ring():
 
 
 @four_ranks
+@pytest.mark.sweep
 def test_an_asynchronous_save_loads_on_fewer_ranks_and_on_the_cpu(tmp_path):
     reference, mesh = blocks(), init_device_mesh("xla", (2, 2), mesh_dim_names=("copies", "shards"))
     shard(model := copy.deepcopy(reference), init_device_mesh("xla", (4,)))

@@ -128,6 +128,7 @@ DDP = """
 """
 
 
+@pytest.mark.sweep
 def test_both_ranks_of_a_ddp_job_compile(tmp_path):
     done, programs = run(tmp_path, DDP, "--devices", "2")
     assert done.returncode == 0, done.stderr

@@ -24,7 +24,8 @@ def trained():
     return model
 
 
-@pytest.mark.parametrize("version", [pytest.param("1", marks=pytest.mark.sweep), "2"])
+@pytest.mark.parametrize("version", ["1", "2"])
+@pytest.mark.sweep
 def test_accelerates_launcher_with_fsdp(tmp_path, version):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

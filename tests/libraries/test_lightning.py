@@ -132,6 +132,7 @@ def test_where_there_is_a_tpu_lightnings_own_classes_work(tmp_path, monkeypatch)
     assert_close(model.state_dict(), fit(tmp_path / "cpu", 1, accelerator="cpu")[1].state_dict())
 
 
+@pytest.mark.sweep
 def test_the_example_learns(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["lightning_digits.py", "--epochs", "2"])
     example = Path(__file__).parents[2] / "examples" / "lightning_digits.py"

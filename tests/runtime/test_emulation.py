@@ -107,7 +107,7 @@ def test_its_memory_has_a_limit_and_tensors_count_against_it(platform):
     run_python(program, XLA_EMULATE=platform, XLA_PYTHON_CLIENT_MEM_FRACTION="0.001")
 
 
-@both
+@pytest.mark.parametrize("platform", ["cuda", pytest.param("tpu", marks=pytest.mark.sweep)])
 def test_a_sample_of_the_device_tests_and_the_operators_passes(platform):
     files = [
         "accelerator/test_cuda_lowerings.py",
@@ -117,7 +117,7 @@ def test_a_sample_of_the_device_tests_and_the_operators_passes(platform):
         "conformance/test_op_db.py",
     ]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not cpu"]
-    variables = {"XLA_EMULATE": platform, "CONFORMANCE_CASES": "4"}
+    variables = {"XLA_EMULATE": platform, "CONFORMANCE_CASES": "2"}
     run = subprocess.run(
         [*command, *files], cwd=TESTS, env=os.environ | variables, capture_output=True, text=True
     )

@@ -64,6 +64,16 @@ def test_a_model_keeps_its_program_beside_a_patch_of_any_size():
     assert [len(p.graph.nodes) > 20 for p in executor.programs.entries.values()] == [1, 0, 1]
 
 
+def test_a_step_is_not_split_for_a_call_that_other_work_has_made_at_another_size():
+    x = torch.ones(7).to(XLA).neg()
+    sync()
+    x = torch.ones(9).to(XLA).neg()
+    for _ in range(20):
+        x = x.sin()
+    sync()
+    assert (compiles(), count("SplitStep")) == (2, 0)
+
+
 def test_an_operator_with_no_rule_compiles_only_itself_again():
     def step(x):
         return (torch.fft.fft(x.exp().sin(), dim=0).abs() + 1).log().sum(0)

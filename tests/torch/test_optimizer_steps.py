@@ -96,8 +96,13 @@ def stepped(make, weights, grads):
     "make",
     [
         lambda params: torch.optim.AdamW(params, lr=0.1, amsgrad=True),
-        lambda params: torch.optim.Adam(params, lr=0.1, weight_decay=0.1, maximize=True),
-        lambda params: torch.optim.Adam(params, lr=0.1, fused=True),
+        pytest.param(
+            lambda params: torch.optim.Adam(params, lr=0.1, weight_decay=0.1, maximize=True),
+            marks=pytest.mark.sweep,
+        ),
+        pytest.param(
+            lambda params: torch.optim.Adam(params, lr=0.1, fused=True), marks=pytest.mark.sweep
+        ),
     ],
     ids=["AdamW", "Adam", "fused Adam"],
 )

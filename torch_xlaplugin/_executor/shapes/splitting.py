@@ -15,6 +15,9 @@ from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
 # must be a good share of the nodes, or else update many tensors, as an optimizer's few nodes do.
 _MIN_NODES, _MIN_SHARE, _MIN_UPDATES = 16, 0.25, 4
 
+# An earlier graph is of the same step only if it has the forms of this share of the nodes.
+_MIN_ALIKE = 0.9
+
 # The first few steps of a loop often have other operators than the rest.
 _CHANGES_OF_OPERATORS = 6
 
@@ -56,8 +59,9 @@ class Splitter:
 
     def _by_sizes(self, launch: _C.Launch, outline: Outline) -> Iterator[Split]:
         for other in reversed(self._recent):
-            is_resized = ~np.isin(outline.ids, other.ids) & np.isin(outline.forms, other.forms)
-            if not (is_resized & outline.is_resizable).any():
+            is_alike = np.isin(outline.forms, other.forms)
+            is_resized = is_alike & ~np.isin(outline.ids, other.ids)
+            if is_alike.mean() < _MIN_ALIKE or not (is_resized & outline.is_resizable).any():
                 continue
             changed = np.flatnonzero(is_resized)
             first, end = int(changed[0]), int(changed[-1]) + 1
