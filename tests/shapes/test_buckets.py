@@ -129,10 +129,10 @@ def test_a_shape_that_keeps_coming_gets_an_exact_program():
 
 def test_a_bucket_that_has_wasted_a_compiles_time_is_replaced(monkeypatch):
     monkeypatch.setattr(routing, "cost_ns", lambda _: 2e7)
-    for rows in 700, 701, *range(100, 140):
+    for rows in 1020, 1021, *range(100, 140):
         assert torch.ones(rows, 1 << 13).to(XLA).sum().item() == rows << 13
     programs = executor.programs.entries.values()
-    assert [p.route.bucket.roots[0].extent for p in programs if p.route.bucket] == [768, 256]
+    assert [p.route.bucket.roots[0].extent for p in programs if p.route.bucket] == [1024, 256]
 
 
 DRAWS = {

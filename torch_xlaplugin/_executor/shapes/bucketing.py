@@ -85,8 +85,8 @@ class Bucketed:
             )
 
         relations, cheap = Relations(sizes), max(_CHEAP_SHARE * launch.work_ns, cheap_ns)
-        self._floor = next((n for n in _FLOORS if added_ns(relations.extents(n)) <= cheap), 0)
-        extents, coarse = relations.extents(self._floor), relations.extents(self._floor, True)
+        floor = next((n for n in _FLOORS if added_ns(relations.extents(n)) <= cheap), 0)
+        extents, coarse = relations.extents(floor), relations.extents(floor, True)
         if _RUNS_FOR_COARSE * (added_ns(coarse) - added_ns(extents)) < compile_ns:
             extents = coarse
         self.work_ns = launch.work_ns + added_ns(extents)
@@ -104,10 +104,7 @@ class Bucketed:
 
     def waste_ns(self, registers: list[int], work_ns: int) -> float:
         """The work that a run would save in a bucket of its own."""
-        is_own = all(
-            rounded_up(max(registers[root.register], self._floor)) == root.extent
-            for root in self.roots
-        )
+        is_own = all(rounded_up(registers[root.register]) == root.extent for root in self.roots)
         is_near = self.work_ns <= _MAX_WORK * work_ns + self._cheap_ns
         return 0 if is_own or is_near else self.work_ns - work_ns
 
