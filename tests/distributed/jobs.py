@@ -16,6 +16,8 @@ import torch
 import torch.distributed as dist
 
 import torch_xlaplugin
+from torch_xlaplugin._executor.executor import executor
+from torch_xlaplugin._executor.shapes.routing import Router
 from torch_xlaplugin.debug import metrics
 
 SECONDS = 300
@@ -42,7 +44,8 @@ def _run(function, arguments):
     metrics.clear_all()
     torch.manual_seed(0)
     try:
-        function(**arguments)
+        executor.router = Router()  # An earlier test's step would count as this one's at another size.
+    function(**arguments)
     except pytest.fail.Exception as failure:
         raise AssertionError(str(failure)) from failure
     torch_xlaplugin.sync(wait=True)

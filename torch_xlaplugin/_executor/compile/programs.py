@@ -181,11 +181,10 @@ class ProgramCache:
         program.change = self.recompiles.note(
             program.graph.exact, program.sites, program.constants, fixed
         )
-        if bucket and program.change and not earlier:
+        if bucket and (change := program.change) and not earlier:
             bounds = ", ".join(f"{root.text} up to {root.extent}" for root in bucket.roots)
-            program.change = program.change._replace(
-                kind="shape", text=f"a new bucket for {bounds}"
-            )
+            cause = "padding has cost too much" if change.kind == "evicted" else change.text
+            program.change = change._replace(text=f"{cause}; it gets a bucket for {bounds}")
         events.emit(events.Kind.GRAPH, begun, program=program)
         return program
 

@@ -20,6 +20,7 @@ from torch_xlaplugin._executor.shapes.bucketing import DIRECT, Bucketed, Route, 
 from torch_xlaplugin._executor.shapes.outlines import Outline
 from torch_xlaplugin._executor.shapes.splitting import Splitter
 from torch_xlaplugin._lowering.dynamic.templates import Sample, Template
+from torch_xlaplugin._lowering.ir.forms import FixedError
 from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
 from torch_xlaplugin._lowering.ir.sizes import tracing
 
@@ -146,11 +147,8 @@ class Router:
         """The launch's bucket has failed, so it and those like it get exact programs."""
         decision = self._decisions.use(launch.key)
         assert decision.family and decision.padded
-        decision.padded.bucket.has_failed, decision.padded, decision.family.refusal = (
-            True,
-            None,
-            why,
-        )
+        decision.padded.bucket.has_failed = True
+        decision.padded, decision.family.refusal = None, why
 
     def _deserves_exact(self, decision: _Decision) -> bool:
         family = decision.family
@@ -218,7 +216,11 @@ class Router:
     ) -> _Padded | None:
         template = Template(RecordedGraph(launch), samples)
         compile_ns = 0 if is_refinement else cost_ns(len(launch))
-        bucket = Bucketed(template, launch, self._cheap_ns or cheap_ns(), compile_ns)
+        try:
+            bucket = Bucketed(template, launch, self._cheap_ns or cheap_ns(), compile_ns)
+        except FixedError as limit:
+            family.refusal = str(limit)
+            return None
         graph = bucket.graph
         if graph.is_inconsistent:  # The samples come from graphs that are wired otherwise.
             del samples[:-1]

@@ -18,6 +18,7 @@ MAX_SIZES = 512
 
 # A size this far below another, such as a cache's length before a token joins it, has its extent.
 _MAX_GAP = 8
+_MAX_FACTORS = 16  # Only the smallest sizes are tried as the factors of others.
 
 Values = tuple[int, ...]  # A size's value in each sample.
 
@@ -69,7 +70,8 @@ class Relations:
         self._below: dict[Values, tuple[Values, int]] = {}
         free: list[Values] = []
         for values in sorted(set(dimensions), key=lambda each: each[::-1]):
-            groups = (itertools.combinations_with_replacement(free, count) for count in (1, 2, 3))
+            factors = free[:_MAX_FACTORS]
+            groups = (itertools.combinations_with_replacement(factors, n) for n in (1, 2, 3))
             for group in itertools.chain(*groups):
                 if ratio := _multiple(values, tuple(map(math.prod, zip(*group, strict=True)))):
                     self._products[values] = ratio, group

@@ -46,8 +46,10 @@ def _padded_call(dynamic: Dynamic, layouts: Sequence[Axes], bucket: Bucket) -> _
 
     def run(arrays: Sequence[Array], scalars: Scalars) -> Emitted:
         operands = [*map(Padded, arrays[:-1], layouts), *map(plain, scalars)]
-        results = evaluate(Padder(bucket, arrays[-1]), dynamic.jaxpr, operands)
-        found[:] = [x.axes for x in results[: len(call.results)]]
+        results = evaluate(padder := Padder(bucket, arrays[-1]), dynamic.jaxpr, operands)
+        found[:] = found or [x.axes for x in results[: len(call.results)]]
+        # JAX may trace again, when the bucket has learnt other layouts. Readers expect the first.
+        results[: len(found)] = map(padder.like, results[: len(found)], found)
         return [x.array for x in results[: len(found)]], [x.array for x in results[len(found) :]]
 
     run.__name__ = call.name.replace("::", "_")
