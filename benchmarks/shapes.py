@@ -60,7 +60,7 @@ def steps() -> None:
             step(length)
         pairs = [(step(_BOUND), step(next(below))) for _ in range(30)]
         ratio = statistics.median(padded / exact for exact, padded in pairs)
-        for lengths in 450, 100:  # The first round settles the buckets.
+        for lengths in 500, 100:  # The first round settles the buckets.
             executor.summaries[:] = [summary := Summary()]
             for _ in range(lengths):
                 step(random.randint(17, _BOUND))

@@ -43,9 +43,10 @@ def _run(function, arguments):
     torch_xlaplugin.sync(wait=True)
     metrics.clear_all()
     torch.manual_seed(0)
+    # An earlier test's step would count as this one's at another size.
+    executor.router = Router()
     try:
-        executor.router = Router()  # An earlier test's step would count as this one's at another size.
-    function(**arguments)
+        function(**arguments)
     except pytest.fail.Exception as failure:
         raise AssertionError(str(failure)) from failure
     torch_xlaplugin.sync(wait=True)
