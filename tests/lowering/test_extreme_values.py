@@ -28,6 +28,17 @@ def test_special_functions_at_denormals():
     assert_like_eager(torch.lgamma, torch.tensor([1e-39, -1e-39, 0]))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_exponentials_of_a_nan_that_the_compiler_can_see(dtype):
+    functions = torch.exp, torch.expm1, torch.sigmoid, torch.sinh, torch.cosh, torch.erfc, F.silu
+
+    def compute(x, rows):
+        arguments = x.masked_fill(rows > 0, math.nan), x + torch.full_like(x, math.nan)
+        return [f(y) for f in functions for y in (*arguments, x.minimum(rows.log()))]
+
+    assert_like_eager(compute, torch.rand(7, 41).to(dtype), torch.arange(-3, 4).to(dtype)[:, None])
+
+
 def test_every_thread_of_every_run_keeps_denormals():
     """It holds only while XLA runs our call before all other work."""
     tensors = to(XLA, [torch.full((n,), 1e-40) for n in (*range(1, 60), 1 << 20, 1 << 21)])

@@ -30,6 +30,7 @@ log = replaceable(lax.log)
 rsqrt = replaceable(lax.rsqrt)
 # Overriding it keeps JAX's own lowering, whose division needs no guard.
 logistic = replaceable(lax.logistic)
+expm1, sinh, cosh, erfc = map(replaceable, (lax.expm1, lax.sinh, lax.cosh, lax.erfc))
 
 
 @replaceable
@@ -72,6 +73,10 @@ _OVERRIDES = {
     lax.log_p: log,
     lax.rsqrt_p: rsqrt,
     lax.logistic_p: logistic,
+    lax.expm1_p: expm1,
+    lax.sinh_p: sinh,
+    lax.cosh_p: cosh,
+    lax.erfc_p: erfc,
 }
 RULES: tuple[Any, ...] = tuple((p, _rule(function)) for p, function in _OVERRIDES.items())
 
