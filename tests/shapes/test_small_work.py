@@ -48,3 +48,27 @@ def test_small_work_costs_no_compile_and_large_work_stays_on_the_device():
         assert not metrics.counter_value("CallOnHost") and moved()[0] == 1
     """
     run_python(program, XLA_EMULATE="cuda", PJRT_DEVICE="cuda", XLA_EXECUTION="auto")
+
+
+def test_the_first_step_has_the_program_of_the_later_ones_although_its_state_is_on_the_host():
+    program = """
+        import torch, torch_xlaplugin as xla
+        from torch import nn
+        from torch_xlaplugin.amp import GradScaler, syncfree
+        from torch_xlaplugin.debug import metrics
+
+        for make in syncfree.AdamW, lambda p: torch.optim.AdamW(p, fused=True), syncfree.SGD:
+            model = nn.Sequential(nn.Linear(512, 1024), nn.BatchNorm1d(1024), nn.Linear(1024, 2))
+            optimizer, scaler = make(model.to("xla").parameters()), GradScaler()
+            metrics.clear_all()
+            for _ in range(3):
+                with torch.autocast("xla", torch.float16):
+                    loss = model(torch.randn(8, 512).to("xla")).float().square().mean()
+                scaler.scale(loss).backward()
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+                xla.sync(wait=True)
+            assert metrics.counter_value("UncachedCompile") == 1, optimizer
+    """
+    run_python(program, XLA_EMULATE="cuda", PJRT_DEVICE="cuda", XLA_EXECUTION="auto")

@@ -14,7 +14,7 @@ from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._dry_run import shapes_only
 from torch_xlaplugin._executor.compile import offloading
 from torch_xlaplugin._lowering.ir.specs import Layout
-from torch_xlaplugin._runtime import placements
+from torch_xlaplugin._runtime import client, placements, transfers
 from torch_xlaplugin._torch.optimizers import adam, sgd, step_counts
 
 # Only these exact types: a subclass may keep other state, or detect its first step by having none.
@@ -67,6 +67,11 @@ def start_scaler(theirs: Callable[..., None], scaler: Any, device: torch.device)
         raise RuntimeError(
             "Each replay would reset this GradScaler. Run a step before the capture."
         )
-    theirs(scaler, torch.device("cpu") if device.type == "xla" else device)
-    scaler._scale = scaler._scale.to(device)
-    scaler._growth_tracker = scaler._growth_tracker.to(device)
+    if device.type != "xla":
+        return theirs(scaler, device)
+    theirs(scaler, torch.device("cpu"))
+    scale = scaler._scale
+    scaler._scale, scaler._growth_tracker = scale.to(device), scaler._growth_tracker.to(device)
+    if not client.platform().is_host:
+        # Otherwise the host would take its reciprocal, in the first step alone.
+        _C.assign(scaler._scale, transfers.upload(scale.numpy()))
