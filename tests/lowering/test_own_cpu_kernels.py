@@ -62,7 +62,29 @@ def test_depthwise_convolutions_of_small_planes(shape, taps, options):
 
     tensors = map(whole_numbers, [shape, (shape[1], 1, *taps)])
     assert_like_eager(convolve, *tensors, rtol=0, atol=0)
-    assert calls("depthwise") == 1
+    assert calls("depthwise") == 3
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "options", "kernel"),
+    [
+        ((3, 5, 40, 37), (7, 3, 3), {"padding": 1}, "filter_gradient"),
+        ((1, 3, 21, 30), (6, 5, 2), {"stride": (2, 3), "padding": (3, 4)}, "filter_gradient"),
+        ((2, 4, 19, 18), (5, 3, 3), {"stride": 2, "dilation": (3, 2)}, "filter_gradient"),
+        ((2, 6, 300), (4, 4), {"padding": 3}, "filter_gradient"),
+        ((3, 70, 6, 7), (65, 1, 1), {}, "skipping_matmul"),
+        ((2, 5, 3, 4, 5), (9, 1, 1, 1), {}, "mm"),
+    ],
+)
+def test_convolutions_as_matmuls(shape, filters, options, kernel):
+    def convolve(x, weight):
+        function = getattr(F, f"conv{x.ndim - 2}d")
+        y = function(x.requires_grad_(), weight.requires_grad_(), **options)
+        return y, torch.autograd.grad(y, [x, weight], y.detach())
+
+    tensors = map(whole_numbers, [shape, (filters[0], shape[1], *filters[1:])])
+    assert_like_eager(convolve, *tensors, rtol=0, atol=0)
+    assert calls(kernel)
 
 
 @pytest.fixture

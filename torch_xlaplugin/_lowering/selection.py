@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import mlir
 
 from torch_xlaplugin._base import settings
@@ -45,12 +45,13 @@ emulated: dict[str, Target] = {}
 NAMES: dict[str, set[str]] = {}
 # Released names of lowerings that no longer exist. A script may still turn them off.
 _RETIRED = """batch_norm_backward in_place_write int8_matmul layer_norm_backward
-pointwise_convolution short_attention winograd_convolution"""
+short_attention winograd_convolution"""
 
 _portable = ContextVar("portable", default=False)
 _retrying = ContextVar("retrying", default=False)
 _mesh: ContextVar[Any] = ContextVar("mesh", default=None)
-_capability = ContextVar("capability", default=0)
+_NO_DEVICE = Target("")
+_device = ContextVar("device", default=_NO_DEVICE)
 
 
 @contextmanager
@@ -84,7 +85,8 @@ def sharded(
 
 def lowering_for(device: Any) -> AbstractContextManager[None]:
     """Programs lowered in this block may use what only some GPUs have, if `device` has it."""
-    return _setting(_capability, int(getattr(device, "compute_capability", "0").replace(".", "")))
+    capability = int(getattr(device, "compute_capability", "0").replace(".", ""))
+    return _setting(_device, Target(device.platform, capability))
 
 
 def disabled() -> frozenset[str]:
@@ -121,12 +123,22 @@ class Replaceable:
 
     def choose(self, context: Any, **static: Any) -> Function:
         """The implementation for the operands and the platform of a JAX lowering context."""
-        operands, default = context.avals_in, functools.partial(self.default, **static)
         backend, *others = context.platforms or context.module_context.platforms
-        target = emulated.get(backend) or Target(backend, _capability.get())
         is_manual = getattr(context.module_context.axis_context, "manual_axes", None)
-        is_split = _mesh.get() and not is_manual
-        for each in [] if others else self._suitable(operands, static):
+        split = context if _mesh.get() and not is_manual else None
+        return self._first(context.avals_in, static, "" if others else backend, split)
+
+    def choose_early(self, operands: Sequence[Any], **static: Any) -> Function:
+        """The same while a program is traced under `lowering_for`. With SPMD, it is the default."""
+        return self._first(operands, static, "" if _mesh.get() else _device.get().platform, None)
+
+    def _first(
+        self, operands: Sequence[Any], static: Mapping[str, Any], backend: str, split: Any
+    ) -> Function:
+        """`split` is the lowering context, if XLA will partition the call."""
+        default = functools.partial(self.default, **static)
+        target = emulated.get(backend) or Target(backend, _device.get().capability)
+        for each in self._suitable(operands, static):
             if each.name is None and each.platform in (target.platform, backend):
                 return default if _portable.get() else functools.partial(each.function, **static)
             if each.platform != target.platform:
@@ -138,10 +150,10 @@ class Replaceable:
             if not function or _portable.get() or each.name in disabled():
                 continue
             function = functools.partial(function, **static)
-            if not is_split:
+            if not split:
                 return function
             if heads := self.heads and self.heads(*operands, **static):
-                return _by_batch_and_head(function, context, *heads)
+                return _by_batch_and_head(function, split, *heads)
         return default
 
 
@@ -207,6 +219,11 @@ def _by_batch_and_head(function: Function, context: Any, batch: int, heads: int)
     return sharding.on_each_device(
         function, factors, tuple(map(spec, context.avals_in)), list(map(spec, context.avals_out))
     )
+
+
+def call_of(eqn: JaxprEqn) -> tuple[Replaceable, dict[str, Any]]:
+    """The function that an equation of "by_platform" calls, and its static settings."""
+    return eqn.params["choose"].func.__self__, eqn.params["choose"].keywords
 
 
 def _lower_choice(

@@ -63,10 +63,13 @@ def lower(
         outputs, failures = pipeline.emit(bound, pipeline.as_inputs(arguments), passes)
         return *outputs, jnp.stack(failures) | false if failures else jnp.stack([false])
 
-    step.__name__ = name_of(graph)
+    def program(*arguments: jax.Array) -> tuple[jax.Array, ...]:
+        return tuple(pipeline.whole_program.choose_early(arguments, step=step)(*arguments))
+
+    program.__name__ = name_of(graph)
     specs = [jax.ShapeDtypeStruct((len(pack),), graph.scalars[pack[0]]) for pack in packs]
     with jax.enable_x64(True), selection.lowering_for(target.devices[0]):
-        return target.lower(step, specs)
+        return target.lower(program, specs)
 
 
 def _unless_set(ours: Options) -> dict[str, Any]:

@@ -10,14 +10,8 @@ from jax.extend.core import JaxprEqn
 from torch_xlaplugin._lowering.dynamic.buckets import extent_of
 from torch_xlaplugin._lowering.dynamic.interpreter import bound, evaluate, rule, shape_of
 from torch_xlaplugin._lowering.dynamic.padded import NoRuleError, Padded, Padder, along, plain
+from torch_xlaplugin._lowering.ir.primitives import ELEMENTWISE, REDUCTIONS
 from torch_xlaplugin._lowering.ops.indexing import neutral
-
-_ELEMENTWISE = """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
-cbrt ceil clamp clz complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc
-exp exp2 expm1 floor ge gt igamma igammac imag integer_pow is_finite le le_to lgamma log log1p
-logistic lt lt_to max min mul ne neg nextafter not or polygamma population_count pow real
-reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign
-sin sinh sqrt square stop_gradient sub tan tanh xor zeta philox4x32"""
 
 _COMBINES = {"sum": "add", "prod": "multiply", "and": "all", "logsumexp": "max"}
 
@@ -27,7 +21,7 @@ def size_value(padder: Padder, eqn: JaxprEqn) -> Padded:
     return plain(padder.value(eqn.params["get"](), np.int64))
 
 
-@rule(_ELEMENTWISE)
+@rule(" ".join(ELEMENTWISE))
 def elementwise(padder: Padder, eqn: JaxprEqn, *operands: Padded) -> list[Padded]:
     operands = tuple(padder.aligned(operands))
     results = bound(eqn, *(x.array for x in operands))
@@ -67,7 +61,7 @@ def _without(x: Padded, dims: Any) -> Any:
     return tuple(axis for dim, axis in enumerate(x.axes) if dim not in dims)
 
 
-@rule("reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor")
+@rule(" ".join(REDUCTIONS))
 def reduction(padder: Padder, eqn: JaxprEqn, x: Padded) -> Padded:
     dims, fill = eqn.params["axes"], identity(eqn.primitive.name[7:], x.array.dtype)
     return Padded(bound(eqn, padder.masked(x, dims, fill)), _without(x, dims))

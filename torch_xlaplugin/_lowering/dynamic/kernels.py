@@ -17,7 +17,7 @@ from torch_xlaplugin._lowering.ir.sizes import settled
 from torch_xlaplugin._lowering.ops import attention, convolution, matmul, pooling
 from torch_xlaplugin._lowering.ops._common import summed
 from torch_xlaplugin._lowering.passes.long_chains import stored
-from torch_xlaplugin._lowering.selection import Replaceable
+from torch_xlaplugin._lowering.selection import Replaceable, call_of
 
 Results = Sequence[Padded] | None  # None leaves the call to the portable lowering.
 _KERNELS: dict[Replaceable, Callable[..., Results]] = {}
@@ -29,7 +29,7 @@ def _pads(*functions: Replaceable) -> Callable[[Any], Any]:
 
 @rule("by_platform")
 def by_platform(padder: Padder, eqn: JaxprEqn, *operands: Padded) -> Sequence[Padded]:
-    function, static = eqn.params["choose"].func.__self__, eqn.params["choose"].keywords
+    function, static = call_of(eqn)
     if function in _KERNELS and (
         found := _KERNELS[function](padder, function, *operands, **static)
     ):

@@ -21,6 +21,7 @@ from torch_xlaplugin._lowering.passes.recomputation import recompute_to_fit
 from torch_xlaplugin._lowering.passes.repeated_views import merge_repeated_views
 from torch_xlaplugin._lowering.passes.rounding_guards import guard_rounding
 from torch_xlaplugin._lowering.passes.tiny_constants import hide_tiny_constants
+from torch_xlaplugin._lowering.selection import replaceable
 
 Pass = Callable[[Graph], Graph]
 
@@ -73,6 +74,12 @@ def emit(graph: Graph, known: Mapping[int, Array], passes: Sequence[Pass] = PASS
         values |= zip(node.results, results, strict=True)
         failures += failed
     return [values[value] for value in graph.outputs], failures
+
+
+@replaceable
+def whole_program(*arrays: Array, step: Callable[..., Sequence[Array]]) -> Sequence[Array]:
+    """Lets a platform rewrite all the JAX calls of a program."""
+    return step(*arrays)
 
 
 def as_inputs(arrays: Sequence[Array]) -> dict[int, Array]:

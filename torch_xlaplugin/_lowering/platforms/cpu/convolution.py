@@ -1,10 +1,14 @@
-"""Convolution on CPU, where XLA's own kernel takes from 2 to 30 times as long as ATen's."""
+"""Convolution on CPU, where XLA's own kernel takes from 2 to 30 times as long as ATen's.
+
+The kernels take channels innermost. `transposes.py` keeps them so from one layer to the next.
+"""
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
@@ -23,6 +27,8 @@ _OWN = torch.ops.xlaplugin
 
 # The most weights per input channel for the depthwise kernel. With more, a matmul is faster.
 _MAX_TAPS = 1024
+_LANES = 8  # As in csrc/cpu/lanes.h.
+_INPUT, _WEIGHT, _OUTPUT = range(3)  # As in csrc/cpu/windows.h.
 
 Shape = tuple[int, ...]
 
@@ -52,34 +58,89 @@ def _is_depthwise(*operands: Array, window: Window, **_: Any) -> bool:
     return _suits_aten(x, weight) and weight.shape[1] == 1 and is_light and is_planar
 
 
-def _call_depthwise(
-    op: Any, window: Window, like: Any, split: int | None, *operands: tuple[Array, int | None]
-) -> Array:
-    """Calls csrc/cpu/depthwise.cpp, to which a sequence is a plane of one row."""
-    rank = len(like.shape) - 2
-    pairs = zip(window[:3], (1, 0, 1), strict=True)
-    settings = [n for values, flat in pairs for n in [flat] * (2 - rank) + expand(values, rank)]
+def _channels_last(x: Any) -> tuple[int, ...]:
+    return 0, *range(2, len(x.shape)), 1
 
-    def planar(shape: Shape) -> Shape:
-        return *shape[:2], *[1] * (2 - rank), *shape[2:]
 
-    arguments = [kernels.operand(x.reshape(planar(x.shape)), dim) for x, dim in operands]
-    results = {0: kernels.result(ShapeDtypeStruct(planar(like.shape), like.dtype), split)}
-    (y,) = kernels.call_aten(op.default, [*arguments, settings], results, len(operands[0][0]))
-    return cast(y.reshape(like.shape), like.dtype)
+def _as_planes(lowering: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a sequence a plane of one row. ATen too has channels innermost only for planes."""
+
+    def planar(*operands: Array, window: Window, **_: Any) -> Any:
+        rank = operands[0].ndim - 2
+
+        def whole(values: list[int], flat: int) -> list[int]:
+            return [flat] * (rank == 1) + expand(values, rank)
+
+        steps = map(whole, window[:3], (1, 0, 1))
+        full = Window(*steps, window.transposed, whole(window.output_padding, 0), window.groups)
+        if rank > 1:
+            return lowering(*operands, full)
+        return jax.tree.map(
+            lambda y: y[:, :, 0], lowering(*(x[:, :, None] for x in operands), full)
+        )
+
+    return planar
+
+
+def _contract(window: Window, tensors: Sequence[Any], role: int) -> Array:
+    """Calls csrc/cpu/depthwise.cpp for the one of input, weight and output that has this role."""
+    channels = tensors[_OUTPUT].shape[1]
+    copies, more = channels // tensors[_INPUT].shape[1], -channels % _LANES
+    stored = []
+    for own, x in enumerate(tensors):
+        axis, split, order = (0, None, (1, 2, 3, 0)) if own == _WEIGHT else (1, 0, (0, 2, 3, 1))
+        if own == role:
+            shape = [channels + more if i == axis else n for i, n in enumerate(x.shape)]
+            result, last = kernels.result(ShapeDtypeStruct(shape, x.dtype), split, order), axis
+            continue
+        x = jnp.repeat(x, copies, 1) if own == _INPUT and copies > 1 else x
+        x = jnp.pad(x, [(0, more * (i == axis)) for i in range(4)]) if more else x
+        stored.append(kernels.operand(x, split, order))
+    arguments = [*stored, [n for values in window[:3] for n in values], role]
+    (y,) = kernels.call_aten(_OWN.depthwise.default, arguments, {0: result}, len(tensors[_INPUT]))
+    y, like = lax.slice_in_dim(y, 0, channels, axis=last), tensors[role]
+    if role == _INPUT and copies > 1:
+        y = y.reshape(*like.shape[:2], copies, *like.shape[2:]).sum(2)
+    return cast(y, like.dtype)
 
 
 @replaces(convolve, "cpu", "depthwise_convolution", when=_is_depthwise)
-def _depthwise(x: Array, weight: Array, *, window: Window, **_: Any) -> Array:
+@_as_planes
+def _depthwise(x: Array, weight: Array, window: Window) -> Array:
     like = ShapeDtypeStruct(_output_shape(x, weight, window), x.dtype)
-    return _call_depthwise(_OWN.depthwise, window, like, 0, (x, 0), (weight, None))
+    return _contract(window, (x, weight, like), _OUTPUT)
 
 
 @replaces(convolve_backward, "cpu", "depthwise_convolution", when=_is_depthwise)
-def _depthwise_backward(grad: Array, x: Array, weight: Array, *, window: Window, **_: Any) -> Any:
-    d_x = _call_depthwise(_OWN.depthwise_input_grad, window, x, 0, (grad, 0), (weight, None))
-    operands = (grad, 0), (x, 0), (weight, None)
-    return [d_x, _call_depthwise(_OWN.depthwise_weight_grad, window, weight, None, *operands)]
+@_as_planes
+def _depthwise_backward(grad: Array, x: Array, weight: Array, window: Window) -> list[Array]:
+    return [_contract(window, (x, weight, grad), role) for role in (_INPUT, _WEIGHT)]
+
+
+def _is_pointwise(*operands: Array, window: Window, **_: Any) -> bool:
+    x, weight = operands[-2:]
+    is_plain = window.groups == 1 and not (window.transposed or any(window.padding))
+    return _suits_aten(x, weight) and is_plain and {*weight.shape[2:], *window.stride} == {1}
+
+
+def _rows(x: Array) -> Array:
+    return jnp.moveaxis(x, 1, -1).reshape(-1, x.shape[1])
+
+
+def _from_rows(rows: Array, like: Array) -> Array:
+    return cast(jnp.moveaxis(rows.reshape(len(like), *like.shape[2:], -1), -1, 1), like.dtype)
+
+
+@replaces(convolve, "cpu", "pointwise_convolution", when=_is_pointwise)
+def _pointwise(x: Array, weight: Array, **_: Any) -> Array:
+    return _from_rows(matmul_by_aten(_rows(x), _rows(weight).T, (False, True)), x)
+
+
+@replaces(convolve_backward, "cpu", "pointwise_convolution", when=_is_pointwise)
+def _pointwise_backward(grad: Array, x: Array, weight: Array, **_: Any) -> list[Array]:
+    d_x = matmul_by_aten(_rows(grad), _rows(weight))
+    d_weight = matmul_by_aten(_rows(grad).T, _rows(x), (True, False))
+    return [_from_rows(d_x, x), _from_rows(d_weight, weight)]
 
 
 def _suits_matmul(*operands: Array, window: Window, **_: Any) -> bool:
@@ -137,26 +198,40 @@ def _splits_batch(x: Array, window: Window) -> bool:
     return x.shape[0] >= threads.count() or window.groups > 1 or window.transposed
 
 
+def _operand(x: Array, split: int | None) -> kernels.Stored:
+    return kernels.mm_operand(x, split, _channels_last(x))
+
+
 @replaces(convolve, "cpu", "aten_convolution", when=_suits_aten)
-def _by_aten(x: Array, weight: Array, *, window: Window, **_: Any) -> Array:
+@_as_planes
+def _by_aten(x: Array, weight: Array, window: Window) -> Array:
     like = ShapeDtypeStruct(_output_shape(x, weight, window), x.dtype)
     x_dim, weight_dim, y_dim = (0, None, 0) if _splits_batch(x, window) else (None, 0, 1)
-    operands = kernels.mm_operand(x, x_dim), kernels.mm_operand(weight, weight_dim)
-    arguments, results = [*operands, None, *window], {0: kernels.mm_result(like, y_dim)}
+    arguments = [_operand(x, x_dim), _operand(weight, weight_dim), None, *window]
+    results = {0: kernels.mm_result(like, y_dim, _channels_last(like))}
     (y,) = kernels.call_aten(aten.convolution.default, arguments, results, like.shape[y_dim])
     return cast(y, x.dtype)
 
 
 @replaces(convolve_backward, "cpu", "aten_convolution", when=_suits_aten)
-def _by_aten_backward(grad: Array, x: Array, weight: Array, *, window: Window, **_: Any) -> Any:
-    # One call for each gradient, so that XLA can drop one that is unused.
-    def gradient(position: int, *splits: int | None) -> Array:
-        splits = (0, 0, None) if _splits_batch(x, window) else splits
-        operands = list(map(kernels.mm_operand, (grad, x, weight), splits))
-        slices = min(o.array.shape[o.split] for o in operands if o.split is not None)
-        arguments = [*operands, None, *window, [i == position for i in range(3)]]
-        results = {position: kernels.mm_result((x, weight)[position], splits[position + 1])}
-        op = aten.convolution_backward.default
-        return cast(kernels.call_aten(op, arguments, results, slices)[0], x.dtype)
+@_as_planes
+def _by_aten_backward(grad: Array, x: Array, weight: Array, window: Window) -> list[Array]:
+    is_plain = x.ndim == 4 and window.groups == 1 and not window.transposed
+    unfolds = is_plain and kernels.matmul_dtype(x.dtype) != jnp.bfloat16
 
-    return [gradient(0, None, 1, 1), gradient(1, 1, None, 0)]
+    # One call for each gradient, so that XLA can drop one that is unused.
+    def gradient(role: int, *splits: int | None) -> Array:
+        splits = (0, 0, None) if _splits_batch(x, window) else splits
+        operands = list(map(_operand, (grad, x, weight), splits))
+        slices = min(o.array.shape[o.split] for o in operands if o.split is not None)
+        order = _channels_last(x) if role == _INPUT else None
+        result = kernels.mm_result((x, weight)[role], splits[role + 1], order)
+        op, position = aten.convolution_backward.default, role
+        rest: list[Any] = [None, *window, [i == role for i in range(3)]]
+        if role == _WEIGHT and unfolds:
+            op, position = _OWN.filter_gradient.default, 0
+            rest = [[n for values in window[:3] for n in values]]
+        (y,) = kernels.call_aten(op, [*operands, *rest], {position: result}, slices)
+        return cast(y, x.dtype)
+
+    return [gradient(_INPUT, None, 1, 1), gradient(_WEIGHT, 1, None, 0)]
