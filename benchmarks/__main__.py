@@ -62,7 +62,7 @@ def started(workload: str, name: str, options: argparse.Namespace) -> Iterator[W
             "PJRT_DEVICE": options.host.upper(),
             "XLA_EXECUTION": execution,
             "XLA_PERSISTENT_CACHE_PATH": cold,
-            "TORCHINDUCTOR_CACHE_DIR": cold,
+            "TORCHINDUCTOR_CACHE_DIR": str(options.inductor_cache or cold),
         }
         pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         root = Path(__file__).parent.parent
@@ -115,6 +115,11 @@ def parse_options() -> argparse.Namespace:
     )
     parser.add_argument("--host", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--torch-xla-python", help="an interpreter that has the original torch_xla")
+    parser.add_argument(
+        "--inductor-cache",
+        type=lambda text: Path(text).absolute(),
+        help="a folder that keeps Inductor's code between runs, whose starts are then not cold",
+    )
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--seconds", type=float, default=0.4, help="for each turn")
     parser.add_argument("--json", type=Path, help="where to write every figure")

@@ -1,6 +1,8 @@
 """Whole jobs from an empty cache, compiles included: what a user waits for.
 
 python -m benchmarks.jobs [--rounds N] [JOB ...]
+
+The jobs on pretrained models download them, so they run only if they are named.
 """
 
 import argparse
@@ -19,9 +21,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks import models
-
-# It makes its model and data on the host, and gives the part that is timed. That gives a checksum.
-Timed = Callable[[str], float]
+from benchmarks.pretrained import Timed, chat, embedding, fine_tuning, photos
+from benchmarks.worker import memory_mb
 
 
 def _decoding(cache: str | None) -> Timed:
@@ -112,9 +113,9 @@ def notebook() -> Timed:
     return lambda device: sum(ask(t.to(device)).sum().item() for t in tables for ask in questions)
 
 
-JOBS = {
-    job.__name__: job for job in (generate, generate_static, ragged, short_run, episodes, notebook)
-}
+# Each makes its model and data on the host, and gives the part that is timed.
+SHORT = generate, generate_static, ragged, short_run, episodes, notebook
+JOBS = {job.__name__: job for job in (*SHORT, chat, embedding, fine_tuning, photos)}
 
 
 def work(name: str, device: str) -> None:
@@ -125,7 +126,7 @@ def work(name: str, device: str) -> None:
     torch.manual_seed(0)
     timed, start = JOBS[name](), time.perf_counter()
     check = timed(device)
-    print(json.dumps([time.perf_counter() - start, check]))
+    print(json.dumps([time.perf_counter() - start, check, memory_mb("VmHWM")]))
 
 
 def in_a_new_process(name: str, device: str) -> list[float]:
@@ -139,9 +140,13 @@ def row(name: str, rounds: int) -> str:
     turns = [[in_a_new_process(name, device) for device in ("cpu", "xla")] for _ in range(rounds)]
     if not all(math.isclose(eager[1], ours[1], rel_tol=2e-3) for eager, ours in turns):
         sys.exit(f"The result of {name} is not eager's, so its time does not count.")
-    eager_s, ours_s = (statistics.median(turn[side][0] for turn in turns) for side in (0, 1))
+    seconds, peaks = (
+        [statistics.median(turn[side][figure] for turn in turns) for side in (0, 1)]
+        for figure in (0, 2)
+    )
     speed = statistics.median(eager[0] / ours[0] for eager, ours in turns)
-    return f"| `{name}` | {JOBS[name].__doc__} | {eager_s:.2f} | {ours_s:.2f} | {speed:.2f} |"
+    figures = "{:.2f} | {:.2f} | {:.2f} | {:,.0f} / {:,.0f}".format(*seconds, speed, *peaks)
+    return f"| `{name}` | {JOBS[name].__doc__} | {figures} |"
 
 
 def main() -> None:
@@ -154,8 +159,9 @@ def main() -> None:
         parser.error(f"give at least one round, and jobs among {', '.join(JOBS)}")
     if options.on:
         return work(options.jobs[0], options.on)
-    print("| Job | What it does | Eager, s | xla, s | Speed |\n|---|---|---|---|---|")
-    for name in options.jobs or JOBS:
+    print("| Job | What it does | Eager, s | xla, s | Speed | Peak MB, eager / xla |")
+    print("|---" * 6 + "|")
+    for name in options.jobs or [job.__name__ for job in SHORT]:
         print(row(name, options.rounds), flush=True)
 
 

@@ -9,7 +9,6 @@ import transformers
 
 import torch_xlaplugin
 from benchmarks.worker import Trainer, Xla, memory_mb
-from torch_xlaplugin.amp import GradScaler, syncfree
 from torch_xlaplugin.debug import metrics
 
 _CALLS = 200
@@ -28,50 +27,52 @@ def microseconds_a_call(operation: Callable[[torch.Tensor], object], device: str
 
 
 def host_milliseconds(step: Callable[[], object]) -> tuple[float, float]:
-    """This thread's time in `step`, and then in ending it, once its program is compiled."""
-    rounds = []
-    for _ in range(12):
-        start = time.thread_time()
-        step()
-        recorded = time.thread_time()
-        torch_xlaplugin.sync()
-        rounds.append((recorded - start, time.thread_time() - recorded))
-        torch_xlaplugin.sync(wait=True)
-    record, dispatch = map(statistics.median, zip(*rounds[3:], strict=True))
-    return 1e3 * record, 1e3 * dispatch
+    """This thread's time in `step`, and then in ending it."""
+    start = time.thread_time()
+    step()
+    recorded = time.thread_time()
+    torch_xlaplugin.sync()
+    ended = time.thread_time()
+    torch_xlaplugin.sync(wait=True)
+    return 1e3 * (recorded - start), 1e3 * (ended - recorded)
 
 
-def report_bert() -> None:
-    model = transformers.BertForSequenceClassification(transformers.BertConfig())
-    model.to("xla").train()
-    optimizer, scaler = syncfree.AdamW(model.parameters()), GradScaler()
-    ids, labels = torch.randint(1000, (2, 16)).to("xla"), torch.tensor([0, 1]).to("xla")
+def bert_step(device: str, compiles: bool = False) -> Callable[[], None]:
+    """On the CPU the model is so narrow that its time is nearly all overhead."""
+    narrow = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1, "vocab_size": 99}
+    config = transformers.BertConfig(**(narrow if device == "cpu" else {}))
+    model = transformers.BertForSequenceClassification(config).to(device).train()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    scaler = torch.amp.GradScaler(device)
+    forward = torch.compile(model, backend="openxla") if compiles else model
+    ids, labels = torch.randint(99, (2, 4)).to(device), torch.tensor([0, 1]).to(device)
 
     def learn() -> None:
-        with torch.autocast("xla", torch.float16):
-            loss = model(ids, labels=labels).loss
+        with torch.autocast(device, torch.float16):
+            loss = forward(ids, labels=labels).loss
         optimizer.zero_grad()
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
 
-    def total_ms(metric: str) -> float:
-        return (metrics.metric_data(metric) or (0, 0))[1] / 1e6
+    return learn
 
-    metrics.clear_all()
-    record, dispatch = host_milliseconds(learn)
-    made = total_ms("CompileTime") + total_ms("PersistentCacheLoadTime")
-    metrics.clear_all()
-    learn()
-    inside = total_ms("LazyTracing")
-    torch_xlaplugin.sync(wait=True)
+
+def report_bert() -> None:
+    steps = {
+        "Eager, on a narrow model": bert_step("cpu"),
+        "The plain loop": bert_step("xla"),
+        "`torch.compile` on the model": bert_step("xla", compiles=True),
+    }
+    host_milliseconds(learn := bert_step("xla"))
     with torch.xla.graph(graph := torch.xla.XLAGraph()):
         learn()
-    print(
-        f"\nBERT-base with AMP: {made / 1e3:.1f} s to compile or load. A step takes the host "
-        f"{record:.1f} ms to record, of which {inside:.1f} in the recorder, and {dispatch:.1f} to "
-        f"start. A replay takes it {sum(host_milliseconds(graph.replay)):.1f} ms in all."
-    )
+    steps["A captured step"] = graph.replay
+    rounds = [[host_milliseconds(step) for step in steps.values()] for _ in range(18)]
+    print("\n| BERT-base with AMP | In the step's calls, ms | To start its run, ms |\n|---|---|---|")
+    for name, *times in zip(steps, *rounds[3:], strict=True):
+        record, dispatch = map(statistics.median, zip(*times, strict=True))
+        print(f"| {name} | {record:.1f} | {dispatch:.1f} |")
 
 
 def main() -> None:

@@ -1,10 +1,9 @@
 """Benchmark results as a Markdown table and as a chart."""
 
+import itertools
 import statistics
 from pathlib import Path
 from typing import Any
-
-from benchmarks.workloads import CORE
 
 Results = dict[str, dict[str, dict[str, Any]]]
 
@@ -39,16 +38,14 @@ def rows(workload: str, contenders: dict[str, dict[str, Any]]) -> str:
 
 
 def conclusion(results: Results) -> str:
-    core = [results.get(workload, {}) for workload in CORE]
-    if not all({"inductor-tuned", "lazy"} <= row.keys() for row in core):
-        return ""
-
-    def mean(name: str) -> str:
-        ratios = (row[name]["speedup"] / row["inductor-tuned"]["speedup"] for row in core)
-        return f"{name} {statistics.geometric_mean(ratios):.2f}"
-
-    means = (mean(name) for name in ("lazy", "compiled", "captured") if name in core[0])
-    return f"\nAgainst tuned Inductor, geometric mean of six: {', '.join(means)}"
+    """Each of our contenders against each other one: the geometric mean, and the worst case."""
+    names, lines = list(next(iter(results.values()))), []
+    ours = [name for name in names if name in ("lazy", "compiled", "captured")]
+    for name, other in itertools.product(ours, (name for name in names if name not in ours)):
+        ratios = {key: row[name]["speedup"] / row[other]["speedup"] for key, row in results.items()}
+        mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.__getitem__)
+        lines.append(f"{name} against {other}: {mean:.2f}, and {ratios[worst]:.2f} on {worst}")
+    return "\n".join(["\nSpeed in the geometric mean, and at worst:", *lines]) if lines else ""
 
 
 def draw(results: Results, path: Path) -> None:

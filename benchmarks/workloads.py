@@ -36,17 +36,13 @@ _SGD = partial(torch.optim.SGD, lr=1e-3)
 
 Table = dict[str, Callable[[], Workload]]
 
-# The geometric mean against Inductor is taken over these.
-CORE: Table = {
+EVERYWHERE: Table = {
     "mlp": lambda: Workload(models.mlp(), _numbers(32, 64), _ADAMW),
     "recurrent": lambda: Workload(models.Recurrent(), _numbers(16, 32, 32), _ADAMW),
     "mnist": lambda: Workload(models.digit_net(), _numbers(32, 1, 28, 28), _MOMENTUM),
     "resnet_infer": lambda: Workload(models.resnet(18).eval(), _numbers(4, 3, 224, 224)),
     "resnet_train": lambda: Workload(models.resnet(18), _numbers(16, 3, 64, 64), _SGD),
     "encoder": lambda: Workload(models.Encoder(8192, 256, 4), _tokens(8192, 8, 128), _GENTLE_ADAMW),
-}
-
-EVERYWHERE: Table = CORE | {
     "decoder_train": lambda: Workload(
         models.Decoder(4096, 256, 4, 128), _tokens(4096, 4, 128, per_token=True), _ADAMW
     ),

@@ -63,10 +63,11 @@ def test_a_contender_with_another_loss_gets_no_speedup(benchmarks, loss):
     assert "| wrong loss |" in benchmarks.report.rows("mlp", {"lazy": figures})
 
 
-def test_the_mean_against_inductor_is_the_plain_loops(benchmarks):
-    row = {"inductor-tuned": {"speedup": 2}, "lazy": {"speedup": 3}, "compiled": {"speedup": 8}}
-    text = benchmarks.report.conclusion(dict.fromkeys(benchmarks.workloads.CORE, row))
-    assert text.endswith("lazy 1.50, compiled 4.00")
+def test_the_conclusion_has_the_geometric_mean_and_the_worst_case(benchmarks):
+    speeds = {"a": {"inductor": 2, "lazy": 16}, "b": {"inductor": 4, "lazy": 2}}
+    results = {key: {n: {"speedup": x} for n, x in row.items()} for key, row in speeds.items()}
+    text = benchmarks.report.conclusion(results)
+    assert text.endswith("\nlazy against inductor: 2.00, and 0.50 on b")
 
 
 def test_the_clock_covers_every_step_to_the_end_of_its_run(benchmarks, monkeypatch):
