@@ -69,7 +69,8 @@ def report_bert() -> None:
         learn()
     steps["A captured step"] = graph.replay
     rounds = [[host_milliseconds(step) for step in steps.values()] for _ in range(18)]
-    print("\n| BERT-base with AMP | In the step's calls, ms | To start its run, ms |\n|---|---|---|")
+    print("\n| BERT-base with AMP | In the step's calls, ms | To start its run, ms |")
+    print("|---|---|---|")
     for name, *times in zip(steps, *rounds[3:], strict=True):
         record, dispatch = map(statistics.median, zip(*times, strict=True))
         print(f"| {name} | {record:.1f} | {dispatch:.1f} |")

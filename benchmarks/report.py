@@ -43,7 +43,8 @@ def conclusion(results: Results) -> str:
     ours = [name for name in names if name in ("lazy", "compiled", "captured")]
     for name, other in itertools.product(ours, (name for name in names if name not in ours)):
         ratios = {key: row[name]["speedup"] / row[other]["speedup"] for key, row in results.items()}
-        mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.__getitem__)
+        mean = statistics.geometric_mean(ratios.values())
+        worst = min(ratios, key=lambda k: ratios[k])
         lines.append(f"{name} against {other}: {mean:.2f}, and {ratios[worst]:.2f} on {worst}")
     return "\n".join(["\nSpeed in the geometric mean, and at worst:", *lines]) if lines else ""
 

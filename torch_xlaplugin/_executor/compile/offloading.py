@@ -13,9 +13,9 @@ from torch_xlaplugin._executor.compile.packed_buffers import Step
 from torch_xlaplugin._lowering.ir import work
 from torch_xlaplugin._lowering.ir.call import Call
 from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
+from torch_xlaplugin._lowering.passes.recomputation import HOST_MEMORY
 from torch_xlaplugin._runtime import client, placements
 
-HOST = "pinned_host"
 _KINDS = frozenset({"activations", "optimizer"})
 _MIN_BYTES = 1 << 20  # A smaller transfer costs mostly its latency.
 
@@ -33,7 +33,7 @@ def zeros(spec: jax.ShapeDtypeStruct) -> jax.Array | None:
     """An optimizer's first state, if it belongs on the host. The device may have no room for it."""
     if not has_state() or work.bytes_of(spec) < _MIN_BYTES:
         return None
-    there = make_single_device_sharding(client.device(), memory_kind=HOST)
+    there = make_single_device_sharding(client.device(), memory_kind=HOST_MEMORY)
     with jax.enable_x64(True):
         return jax.device_put(np.zeros(spec.shape, spec.dtype), there)
 

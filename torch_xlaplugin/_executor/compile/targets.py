@@ -22,6 +22,7 @@ from torch_xlaplugin._lowering.ir.call import Scalars
 from torch_xlaplugin._lowering.ir.graph import Budget, Graph
 from torch_xlaplugin._lowering.ir.recorded import RecordedGraph
 from torch_xlaplugin._lowering.ir.sharding import Spec
+from torch_xlaplugin._lowering.passes.recomputation import HOST_MEMORY
 from torch_xlaplugin._lowering.spmd import collectives, constraints, merging, partitioner
 from torch_xlaplugin._runtime import client, peers, placements, world
 from torch_xlaplugin._runtime.messages import Message
@@ -109,7 +110,7 @@ class Target:
         return merging.merge_collectives(graph) if self.merges else graph
 
     def _shardings(self, count: int, on_host: Container[int]) -> tuple[jax.sharding.Sharding, ...]:
-        host = self._sharding.with_memory_kind(offloading.HOST) if on_host else self._sharding
+        host = self._sharding.with_memory_kind(HOST_MEMORY) if on_host else self._sharding
         return tuple(host if index in on_host else self._sharding for index in range(count))
 
     def _jit(self, step: Step, packs: int) -> Wrapped:

@@ -19,6 +19,8 @@ from torch_xlaplugin._lowering.ir.graph import Emitted, Graph, Inserted, Node, s
 from torch_xlaplugin._lowering.passes.evictions import OPERATIONS_A_BYTE, Entry, Simulation, Task
 from torch_xlaplugin._lowering.selection import replaceable
 
+HOST_MEMORY = "pinned_host"  # As JAX names that kind of memory.
+
 _VIEW = "xla::read_view"
 # Other operators may communicate, or run a user's code.
 _PURE = re.compile(r"aten::.*|xla::.*|xlaplugin::(constrain|barrier)")
@@ -27,7 +29,7 @@ _ZERO = ShapeDtypeStruct((), INT)
 
 @replaceable
 def moved(x: Array, *, memory: str) -> Array:
-    """`x` in the memory "pinned_host" or "device". Only an accelerator has two."""
+    """`x` in `HOST_MEMORY` or in "device". Only an accelerator has two."""
     return x
 
 
@@ -147,7 +149,7 @@ class _Writer:
         if entry.task >= len(self._step.nodes):
             (source,), (result,), *_ = self._tasks[entry.task]
             spec = self._step.specs[result] = self._step.specs[source]
-            move = functools.partial(moved, memory="pinned_host" if result < 0 else "device")
+            move = functools.partial(moved, memory=HOST_MEMORY if result < 0 else "device")
             call = Inserted("xla::move", [spec], lambda x, _: ([move(*x)], []), [spec])
             return Node(-1, call, [source], [result])
         node = self._step.nodes[entry.task]

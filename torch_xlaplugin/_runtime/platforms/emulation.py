@@ -14,6 +14,7 @@ import numpy as np
 from torch.utils.dlpack import DLDeviceType
 
 from torch_xlaplugin._lowering import selection
+from torch_xlaplugin._lowering.passes.recomputation import HOST_MEMORY
 from torch_xlaplugin._runtime.platforms import cuda, gpus
 from torch_xlaplugin._runtime.platforms.base import (
     Memory,
@@ -82,7 +83,7 @@ class Emulated(Platform):
         used = sum(
             math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
             for array in device.client.live_arrays()
-            if device in array.sharding.device_set and array.sharding.memory_kind != "pinned_host"
+            if device in array.sharding.device_set and array.sharding.memory_kind != HOST_MEMORY
         )
         self._peak = max(self._peak, used)
         return Memory(used, self._peak, self._limit)

@@ -32,8 +32,9 @@ def by_storage(tensors: Tensors) -> list[Tensors]:
 
 def are_packed(steps: Tensors, device: torch.device) -> bool:
     """torch.compile cannot see storages, so under it any counts on the device pass as packed."""
-    on_device = all(step.device == device for step in steps)
-    return on_device and (torch.compiler.is_compiling() or len(by_storage(steps)) == 1)
+    if torch.compiler.is_compiling():
+        return all(step.device == device for step in steps)
+    return len(by_storage(steps)) == 1 and steps[0].device == device
 
 
 def advance(steps: Tensors, skip: torch.Tensor | None) -> None:

@@ -71,8 +71,9 @@ def _as_planes(lowering: Callable[..., Any]) -> Callable[..., Any]:
         def whole(values: list[int], flat: int) -> list[int]:
             return [flat] * (rank == 1) + expand(values, rank)
 
-        steps = map(whole, window[:3], (1, 0, 1))
-        full = Window(*steps, window.transposed, whole(window.output_padding, 0), window.groups)
+        lists = *window[:3], window.output_padding
+        stride, padding, dilation, extra = map(whole, lists, (1, 0, 1, 0))
+        full = Window(stride, padding, dilation, window.transposed, extra, window.groups)
         if rank > 1:
             return lowering(*operands, full)
         return jax.tree.map(
