@@ -1,5 +1,7 @@
+import collections
 import importlib.util
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -41,6 +43,18 @@ torch.backends.cudnn.allow_tf32 = False
 
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.write_line(f"CONFORMANCE_SEED={os.environ['CONFORMANCE_SEED']}")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    cases = collections.defaultdict(list)
+    for item in items:
+        if (mark := item.get_closest_marker("sampled")) and not item.get_closest_marker("sweep"):
+            cases[item.nodeid.partition("[")[0], *mark.args].append(item)
+    for (name, count), group in cases.items():
+        random.Random(os.environ["CONFORMANCE_SEED"] + name).shuffle(group)
+        for item in group[count:]:
+            item.add_marker("sweep")
 
 
 def pytest_runtest_setup(item):

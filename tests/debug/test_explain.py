@@ -262,6 +262,8 @@ def test_a_step_that_takes_longer_to_record_than_to_run_should_be_captured():
     def step():
         for _ in range(400):
             x.add_(1)
+            for _ in range(20):  # Views cost only the host, which so outlasts a delayed run.
+                x.view(1)
 
     def kinds(turn):
         with quietly() as explanation:

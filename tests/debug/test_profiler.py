@@ -72,6 +72,7 @@ CLIENTS = {
 
 
 @pytest.mark.parametrize("client", CLIENTS)
+@pytest.mark.sampled(1)
 def test_a_second_process_captures_step_times_and_lines(client, step, server, tmp_path):
     program = CLIENTS[client].format(server.port, str(tmp_path))
     with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as process:

@@ -42,6 +42,7 @@ DDP = """
 """
 
 
+@pytest.mark.sweep
 def test_ddp_matches_one_process_on_the_whole_batch(tmp_path):
     with Script(tmp_path, DDP, CPU_NUM_DEVICES="2") as script:
         assert script.finish() == 0, script.output
@@ -99,6 +100,7 @@ KILL = "os.kill(os.getpid(), signal.SIGKILL)"
         ("torch_xla.sync(wait=True); xm.rendezvous('x')", "fork", "rank 1 for rank 0 in a barrier"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_trouble_in_one_rank_is_reported_and_ends_them_all(tmp_path, trouble, method, report):
     program = TROUBLE.format(trouble=trouble, method=method)
     options = torchrun(2) if method == "torchrun" else ()
@@ -168,6 +170,7 @@ def test_a_read_by_one_process_of_an_spmd_job_fails_soon(tmp_path):
         assert "not under `if rank == 0`" in script.output
 
 
+@pytest.mark.sweep
 def test_a_script_that_uses_the_device_at_import_does_not_train_alone(tmp_path):
     program = """
         import torch_xla

@@ -94,6 +94,7 @@ def test_objects_barriers_and_compiled_code():
 @pytest.mark.parametrize(
     "options", [{"gradient_as_bucket_view": True}, {"find_unused_parameters": True}], ids=str
 )
+@pytest.mark.sampled(1)
 def test_ddp_with_accumulation(options):
     rank = dist.get_rank()
     reference = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1))

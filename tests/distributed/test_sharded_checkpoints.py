@@ -60,6 +60,7 @@ def by_shards(folder, model, optimizer):
         pytest.param(by_shards, marks=spmd_of_two_processes),
     ],
 )
+@pytest.mark.sampled(1)
 def test_a_sharded_run_resumes_on_another_mesh_and_on_the_cpu(tmp_path, save):
     unbroken, model = twins(st.transformer())
     st.train(unbroken, st.adamw(unbroken), range(6))

@@ -294,6 +294,7 @@ def test_marks_need_spmd_and_an_xla_tensor():
 
 
 @pytest.mark.parametrize("devices", ["1", " 2 "])
+@pytest.mark.sampled(1)
 def test_spmd_can_begin_after_the_device_has_been_used(devices):
     program = """
         import torch, torch_xlaplugin as xla, torch_xlaplugin.distributed.spmd as xs

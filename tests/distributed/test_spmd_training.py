@@ -36,6 +36,7 @@ WITHIN = {"atol": 1e-4, "rtol": 0}
 @pytest.mark.parametrize(
     "shard", [st.data_parallel, st.tensor_parallel, st.fully_sharded, st.sharded_both_ways]
 )
+@pytest.mark.sampled(2)
 def test_a_sharded_transformer_trains_as_on_one_device(shard):
     reference, model = twins(st.transformer())
     mesh = st.square_mesh()

@@ -137,6 +137,7 @@ def test_fsdp2_in_mixed_precision_is_as_near_as_with_gloo():
 
 @two_ranks
 @pytest.mark.parametrize("sequences", [False, True])
+@pytest.mark.sampled(1)
 def test_tensor_parallelism(sequences):
     reference = blocks()
     split(model := copy.deepcopy(reference).to("xla"), init_device_mesh("xla", (2,)), sequences)

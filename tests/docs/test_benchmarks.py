@@ -81,6 +81,7 @@ def test_the_clock_covers_every_step_to_the_end_of_its_run(benchmarks, monkeypat
     assert (samples("CompileTime"), samples("ExecuteTime")) == (compiles, runs + 2)
 
 
+@pytest.mark.sweep
 def test_the_command_starts_from_an_empty_cache_and_checks_the_loss(tmp_path, monkeypatch):
     monkeypatch.setenv("XLA_PERSISTENT_CACHE_PATH", str(tmp_path / "users"))
     command = [sys.executable, "-m", "benchmarks", "--workloads", "decoder_decode", "--rounds", "2"]
@@ -96,8 +97,8 @@ def test_a_job_counts_only_if_its_result_is_eagers(benchmarks, monkeypatch):
     from benchmarks import jobs
 
     turns = iter([[2, 1.0], [1, 1.0], [8, 1.0], [4, 1.0], [1, 1.0], [9, 1.0], [1, 1.0], [1, 1.1]])
-    monkeypatch.setattr(jobs, "in_a_new_process", lambda name, device: next(turns))
-    assert jobs.row("ragged", 3).endswith("| 2.00 | 4.00 | 2.00 |")
+    monkeypatch.setattr(jobs, "in_a_new_process", lambda name, device: [*next(turns), 1e3])
+    assert jobs.row("ragged", 3).endswith("| 2.00 | 4.00 | 2.00 | 1,000 / 1,000 |")
     with pytest.raises(SystemExit, match="is not eager's"):
         jobs.row("ragged", 1)
 

@@ -50,6 +50,7 @@ def test_the_demos_step_compiles(compile_for, gpu):
 
 
 @both_gpus
+@pytest.mark.sampled(1)
 def test_stock_bert_keeps_no_scores_where_cudnn_can_fuse_them(compile_for, gpu):
     config = transformers.BertConfig(num_hidden_layers=2)
     assert config.attention_probs_dropout_prob == config.hidden_dropout_prob == 0.1
@@ -70,6 +71,7 @@ def test_stock_bert_keeps_no_scores_where_cudnn_can_fuse_them(compile_for, gpu):
 
 
 @both_gpus
+@pytest.mark.sampled(1)
 def test_a_causal_decoder_compiles(compile_for, gpu):
     config = transformers.LlamaConfig(
         vocab_size=256,
@@ -118,6 +120,7 @@ def test_masked_attention_is_fused_wherever_the_gpu_has_a_kernel(
     ],
     ids=["AdamW", "SGD", "torch"],
 )
+@pytest.mark.sampled(1)
 def test_kernels_that_give_scalars_do_not_grow_with_the_parameters(compile_for, make):
     def scalar_kernels(depth):
         model = nn.ParameterList(torch.randn(16, 16) for _ in range(depth)).to(XLA)

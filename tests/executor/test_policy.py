@@ -261,6 +261,7 @@ def test_exit_does_not_wait_for_a_compile_and_debug_output_says_why_steps_are_in
 
 
 @pytest.mark.parametrize("work", ["jax.jit(many_terms()).lower(1.0)", "Lingering()"])
+@pytest.mark.sampled(1)
 def test_exit_is_clean_while_a_compile_is_inside_python(work):
     program = f"""
         import threading, time, jax, torch, torch_xlaplugin as xla

@@ -71,6 +71,7 @@ def train(model, device, make_optimizer, batches, seed):
 @pytest.mark.parametrize(
     "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(4, 80))]
 )
+@pytest.mark.sampled(2)
 def test_training_with_tied_weights_and_bad_batches(seed, monkeypatch):
     monkeypatch.setattr(policy, "cost_ns", lambda operators: 5e5)
     torch.manual_seed(seed)

@@ -41,6 +41,7 @@ def bert():
 
 
 @pytest.mark.parametrize("make", [llama, bert])
+@pytest.mark.sampled(1)
 def test_a_text_model_takes_any_batch_and_length_also_without_torch(make, tmp_path):
     inner, function = make()
     model = Wrapped(function)

@@ -50,6 +50,7 @@ def cpu_logits(epochs):
 
 
 @pytest.mark.parametrize(("precision", "dtype"), PRECISIONS.items())
+@pytest.mark.sampled(1)
 def test_trains_evaluates_saves_and_resumes(tmp_path, precision, dtype):
     accelerator = Accelerator(mixed_precision=precision, gradient_accumulation_steps=2)
     model, optimizer, loader = accelerator.prepare(*parts())

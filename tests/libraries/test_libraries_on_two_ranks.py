@@ -44,6 +44,7 @@ def test_accelerates_launcher_with_fsdp(tmp_path, version):
 @pytest.mark.parametrize(
     "start", [[], pytest.param(["-m", "torch_xlaplugin", "run"], marks=pytest.mark.sweep)]
 )
+@pytest.mark.sweep
 def test_trainers_own_fsdp_option_trains_saves_and_resumes(tmp_path, start):
     address = ["--master-addr=127.0.0.1", f"--master-port={peers.free_ports(1)[0]}"]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *address]

@@ -41,6 +41,7 @@ def test_trainer_fits_validates_and_predicts_as_on_the_cpu(tmp_path):
 
 
 @pytest.mark.parametrize(("precision", "dtype"), PRECISIONS.items())
+@pytest.mark.sampled(1)
 def test_a_resumed_trainer_matches_an_unbroken_one(tmp_path, precision, dtype):
     def run(name, epochs, checkpoint=None):
         return fit(tmp_path / name, epochs, checkpoint, strategy=XLAStrategy(), precision=precision)
@@ -58,6 +59,7 @@ def test_a_resumed_trainer_matches_an_unbroken_one(tmp_path, precision, dtype):
 
 
 @pytest.mark.parametrize(("precision", "dtype"), PRECISIONS.items())
+@pytest.mark.sampled(1)
 def test_fabric_trains_saves_and_resumes(tmp_path, precision, dtype):
     def run(epochs, load=None, **options):
         fabric = lightning.Fabric(**options)

@@ -53,6 +53,7 @@ def assert_same_outputs_and_gradients(reference, model, inputs):
         pytest.param("Seq2SeqLM", "google-t5/t5-small", marks=large),
     ],
 )
+@pytest.mark.sampled(1)
 def test_a_generative_model_matches_the_cpu_and_picks_the_same_tokens(kind, name):
     reference, model = load(kind, name)
     assert_same_outputs_and_gradients(reference, model, TEXT)

@@ -158,6 +158,7 @@ def _kinds(x):
 
 
 @pytest.mark.parametrize("first", range(0, CHAINS, _IN_A_PROGRAM))
+@pytest.mark.sampled(6)
 def test_random_chains(first):
     chains = [_chain(number) for number in range(first, first + _IN_A_PROGRAM)]
     results = [_run(steps, ending, x.to(XLA), y.to(XLA)) for steps, ending, x, y in chains]

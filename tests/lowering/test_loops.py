@@ -95,6 +95,7 @@ def test_large_weights_are_not_stacked(turns):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.sampled(3)
 def test_random_bodies_with_irregular_turns(seed):
     def program(rows):
         rng, values, kept = random.Random(seed), list(rows[:4]), []

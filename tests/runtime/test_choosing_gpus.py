@@ -26,6 +26,7 @@ _BACK_ENDS = """
 
 
 @pytest.mark.parametrize(("platform", "started"), [("cpu", []), ("", ["other"])])
+@pytest.mark.sampled(1)
 def test_only_the_chosen_back_end_starts_and_with_one_gpu(platform, started):
     program = f"""{_BACK_ENDS}
     xla.device()

@@ -38,6 +38,7 @@ def test_an_unknown_name_lists_the_known_ones(monkeypatch):
 
 
 @both
+@pytest.mark.sampled(1)
 def test_it_acts_as_the_platform_and_says_that_it_is_emulated(platform):
     program = """
         import os, numpy, pytest, torch, torch_xlaplugin as xla
@@ -116,7 +117,8 @@ def test_a_sample_of_the_device_tests_and_the_operators_passes(platform):
         "torch/test_dlpack.py",
         "conformance/test_op_db.py",
     ]
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not cpu"]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+    command += ["-m", "not cpu and not sweep"]
     variables = {"XLA_EMULATE": platform, "CONFORMANCE_CASES": "2"}
     run = subprocess.run(
         [*command, *files], cwd=TESTS, env=os.environ | variables, capture_output=True, text=True
