@@ -68,15 +68,15 @@ def test_depthwise_convolutions_of_small_planes(shape, taps, options):
 @pytest.mark.parametrize(
     ("shape", "filters", "options", "kernel"),
     [
-        ((3, 5, 40, 37), (7, 3, 3), {"padding": 1}, "filter_gradient"),
-        ((1, 3, 21, 30), (6, 5, 2), {"stride": (2, 3), "padding": (3, 4)}, "filter_gradient"),
-        ((2, 4, 19, 18), (5, 3, 3), {"stride": 2, "dilation": (3, 2)}, "filter_gradient"),
-        ((2, 6, 300), (4, 4), {"padding": 3}, "filter_gradient"),
+        ((3, 5, 40, 37), (7, 3, 3), {"padding": 1}, "convolution_backward"),
+        ((1, 3, 21, 30), (6, 5, 2), {"stride": (2, 3), "padding": (3, 4)}, "convolution_backward"),
+        ((2, 4, 19, 18), (5, 3, 3), {"stride": 2, "dilation": (3, 2)}, "convolution_backward"),
+        ((2, 6, 300), (4, 4), {"padding": 3}, "convolution_backward"),
         ((3, 70, 6, 7), (65, 1, 1), {}, "skipping_matmul"),
         ((2, 5, 3, 4, 5), (9, 1, 1, 1), {}, "mm"),
     ],
 )
-def test_convolutions_as_matmuls(shape, filters, options, kernel):
+def test_convolutions_with_channels_innermost(shape, filters, options, kernel):
     def convolve(x, weight):
         function = getattr(F, f"conv{x.ndim - 2}d")
         y = function(x.requires_grad_(), weight.requires_grad_(), **options)

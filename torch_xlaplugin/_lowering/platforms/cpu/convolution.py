@@ -28,7 +28,7 @@ _OWN = torch.ops.xlaplugin
 # The most weights per input channel for the depthwise kernel. With more, a matmul is faster.
 _MAX_TAPS = 1024
 _LANES = 8  # As in csrc/cpu/lanes.h.
-_INPUT, _WEIGHT, _OUTPUT = range(3)  # As in csrc/cpu/windows.h.
+_INPUT, _WEIGHT, _OUTPUT = range(3)  # As in csrc/cpu/depthwise.cpp.
 
 Shape = tuple[int, ...]
 
@@ -217,22 +217,15 @@ def _by_aten(x: Array, weight: Array, window: Window) -> Array:
 @replaces(convolve_backward, "cpu", "aten_convolution", when=_suits_aten)
 @_as_planes
 def _by_aten_backward(grad: Array, x: Array, weight: Array, window: Window) -> list[Array]:
-    is_plain = x.ndim == 4 and window.groups == 1 and not window.transposed
-    unfolds = is_plain and kernels.matmul_dtype(x.dtype) != jnp.bfloat16
-
     # One call for each gradient, so that XLA can drop one that is unused.
     def gradient(role: int, *splits: int | None) -> Array:
         splits = (0, 0, None) if _splits_batch(x, window) else splits
         operands = list(map(_operand, (grad, x, weight), splits))
         slices = min(o.array.shape[o.split] for o in operands if o.split is not None)
-        order = _channels_last(x) if role == _INPUT else None
-        result = kernels.mm_result((x, weight)[role], splits[role + 1], order)
-        op, position = aten.convolution_backward.default, role
-        rest: list[Any] = [None, *window, [i == role for i in range(3)]]
-        if role == _WEIGHT and unfolds:
-            op, position = _OWN.filter_gradient.default, 0
-            rest = [[n for values in window[:3] for n in values]]
-        (y,) = kernels.call_aten(op, [*operands, *rest], {position: result}, slices)
+        like = (x, weight)[role]
+        results = {role: kernels.mm_result(like, splits[role + 1], _channels_last(like))}
+        arguments = [*operands, None, *window, [i == role for i in range(3)]]
+        (y,) = kernels.call_aten(aten.convolution_backward.default, arguments, results, slices)
         return cast(y, x.dtype)
 
     return [gradient(_INPUT, None, 1, 1), gradient(_WEIGHT, 1, None, 0)]
