@@ -85,7 +85,10 @@ conformance: setup
 
 benchmark: setup
 	$(BIN)/python -m benchmarks.jobs
-	$(BIN)/python -m benchmarks --rounds 5 --json build/benchmarks.json --chart docs/images/speed.png
+	$(BIN)/python -m benchmarks.jobs --rounds 1 chat embedding fine_tuning photos
+	$(BIN)/python -m benchmarks --stock --contenders eager inductor-tuned lazy --rounds 5 --seconds 0.3 \
+		--inductor-cache build/inductor --chart docs/images/speed.png
+	$(BIN)/python -m benchmarks --contenders eager lazy captured --rounds 5 --json build/benchmarks.json
 	$(BIN)/python -m benchmarks.decoding
 	$(BIN)/python -m benchmarks.recording
 	$(BIN)/python -m benchmarks.depth

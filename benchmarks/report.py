@@ -53,7 +53,7 @@ def draw(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure  # Only the chart needs matplotlib.
 
     reference, *names = next(iter(results.values()))
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    figure = Figure(figsize=(13, 4), layout="constrained")
     axes = figure.subplots()
     width = 0.8 / max(len(names), 1)
     for index, name in enumerate(names):
@@ -63,7 +63,7 @@ def draw(results: Results, path: Path) -> None:
         )
         axes.bar_label(bars, fmt="%.1f", fontsize=7)
     axes.axhline(1, color="black", linewidth=0.8)
-    axes.set_xticks(range(len(results)), list(results), fontsize=8, rotation=20)
+    axes.set_xticks(range(len(results)), list(results), fontsize=8, rotation=35, ha="right")
     axes.set_ylabel(f"Speed, {reference} = 1")
     axes.legend()
     path.parent.mkdir(parents=True, exist_ok=True)
