@@ -58,10 +58,6 @@ def _is_depthwise(*operands: Array, window: Window, **_: Any) -> bool:
     return _suits_aten(x, weight) and weight.shape[1] == 1 and is_light and is_planar
 
 
-def _channels_last(x: Any) -> tuple[int, ...]:
-    return 0, *range(2, len(x.shape)), 1
-
-
 def _as_planes(lowering: Callable[..., Any]) -> Callable[..., Any]:
     """Makes a sequence a plane of one row. ATen too has channels innermost only for planes."""
 
@@ -200,7 +196,7 @@ def _splits_batch(x: Array, window: Window) -> bool:
 
 
 def _operand(x: Array, split: int | None) -> kernels.Stored:
-    return kernels.mm_operand(x, split, _channels_last(x))
+    return kernels.mm_operand(x, split, kernels.channels_last(x))
 
 
 @replaces(convolve, "cpu", "aten_convolution", when=_suits_aten)
@@ -209,7 +205,7 @@ def _by_aten(x: Array, weight: Array, window: Window) -> Array:
     like = ShapeDtypeStruct(_output_shape(x, weight, window), x.dtype)
     x_dim, weight_dim, y_dim = (0, None, 0) if _splits_batch(x, window) else (None, 0, 1)
     arguments = [_operand(x, x_dim), _operand(weight, weight_dim), None, *window]
-    results = {0: kernels.mm_result(like, y_dim, _channels_last(like))}
+    results = {0: kernels.mm_result(like, y_dim, kernels.channels_last(like))}
     (y,) = kernels.call_aten(aten.convolution.default, arguments, results, like.shape[y_dim])
     return cast(y, x.dtype)
 
@@ -223,7 +219,7 @@ def _by_aten_backward(grad: Array, x: Array, weight: Array, window: Window) -> l
         operands = list(map(_operand, (grad, x, weight), splits))
         slices = min(o.array.shape[o.split] for o in operands if o.split is not None)
         like = (x, weight)[role]
-        results = {role: kernels.mm_result(like, splits[role + 1], _channels_last(like))}
+        results = {role: kernels.mm_result(like, splits[role + 1], kernels.channels_last(like))}
         arguments = [*operands, None, *window, [i == role for i in range(3)]]
         (y,) = kernels.call_aten(aten.convolution_backward.default, arguments, results, slices)
         return cast(y, x.dtype)

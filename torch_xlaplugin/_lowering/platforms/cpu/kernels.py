@@ -102,6 +102,10 @@ def call_aten(
     return [*arrays, *found[len(arrays) :]]
 
 
+def channels_last(x: Any) -> tuple[int, ...]:
+    return 0, *range(2, len(x.shape)), 1
+
+
 def operand(x: Array, split: int | None = None, order: Sequence[int] | None = None) -> Stored:
     """In float32 if `x` is narrower: ATen would widen each number every time it reads it."""
     return Stored(cast(x, widened(x.dtype)), split, order)

@@ -49,7 +49,7 @@ def _suits_pool(grad: Array, x: Array, where: Array, **_: Any) -> bool:
 def _max_pool(grad: Array, x: Array, where: Array, *, rank: int, window: Any, ceil: bool) -> Array:
     # ATen trusts the positions, and after a failed step they may be anything.
     where = jnp.clip(where, 0, math.prod(x.shape[-rank:]) - 1)
-    order = (0, 2, 3, 1) if rank == 2 and x.ndim == 4 else None  # As convolutions have it.
+    order = kernels.channels_last(x) if rank == 2 and x.ndim == 4 else None
     tensors = [kernels.operand(tensor, 0, order) for tensor in (grad, x, where)]
     op = getattr(aten, f"max_pool{rank}d_with_indices_backward").grad_input
     arguments = [*tensors[:2], *window, ceil, tensors[2]]

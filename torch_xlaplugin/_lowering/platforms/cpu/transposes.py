@@ -157,7 +157,7 @@ class _Interpreter:
         return bool(names & {"transpose", "by_platform"}) or any(map(self._may_transpose, inner))
 
     def _jitted(self, closed: ClosedJaxpr, name: str, kinds: tuple[Any, ...]) -> Any:
-        """Equal calls on operands in equal orders share one function, as they did before."""
+        """Equal calls on operands in equal orders share one function."""
         found: list[Any] = []
 
         def run(*arrays: Array) -> list[Array]:
