@@ -1,5 +1,6 @@
 // ATen's flash kernel calls a BLAS for each block, which packs both operands every time, and it
-// skips hidden scores only in blocks of 512 keys. Here a head's keys and values are packed once.
+// skips hidden scores only in blocks of 512 keys. It has no dropout, and gives a mask no gradient.
+// Here a head's keys and values are packed once.
 #include "cpu/short_attention.h"
 
 #include <ATen/ceil_div.h>
@@ -12,6 +13,8 @@
 #include <cmath>
 
 #include "cpu/lanes.h"
+#include "cpu/parts.h"
+#include "device/split_mix.h"
 
 namespace xlaplugin {
 namespace {
@@ -21,6 +24,7 @@ constexpr int64_t kMaxKeys = 1024, kMinQueries = 8;
 // The sums of a tile fill 12 of the 16 vector registers.
 constexpr int64_t kTileRows = 6, kPanel = 2 * kLanes;
 constexpr int64_t kQueriesAtOnce = 8 * kTileRows;
+constexpr int64_t kScoresForAThread = 1 << 12;
 constexpr float kHidden = -std::numeric_limits<float>::infinity();
 
 struct Strided {
@@ -122,18 +126,29 @@ XLA_INLINED void exponentiate(Lanes& x) {
 
 class Problem {
  public:
-  Problem(const at::Tensor& q, const at::Tensor& k, bool causal,
-          const std::optional<at::Tensor>& mask, double scale)
-      : queries(q.size(2)),
-        keys(k.size(2)),
-        features(q.size(3)),
-        group(q.size(1) / k.size(1)),
-        scale(static_cast<float>(scale)),
-        causal_(causal),
-        mask_(mask ? mask->expand({q.size(0), q.size(1), queries, keys}) : at::Tensor()) {}
+  explicit Problem(const Attention& call)
+      : queries(call.q.size(2)),
+        keys(call.k.size(2)),
+        features(call.q.size(3)),
+        key_heads(call.k.size(1)),
+        group(call.q.size(1) / key_heads),
+        scale(static_cast<float>(call.scale)),
+        kept_scale(static_cast<float>(1 / (1 - call.dropout))),
+        drops(call.dropout != 0),
+        call_(call),
+        dropout_(call.dropout),
+        mask_(call.mask ? call.mask->expand({call.q.size(0), call.q.size(1), queries, keys})
+                        : at::Tensor()) {}
+
+  // Calls `work` for ranges of the key heads of all items.
+  template <typename Work>
+  void in_parallel(const Work& work) const {
+    int64_t grain = at::ceil_div(kScoresForAThread, group * queries * keys);
+    in_parts(call_.q.size(0) * key_heads, grain, work);
+  }
 
   // How many keys the queries before `end` may see.
-  int64_t seen(int64_t end) const { return causal_ ? std::min(end, keys) : keys; }
+  int64_t seen(int64_t end) const { return call_.causal ? std::min(end, keys) : keys; }
 
   Strided mask(int64_t item, int64_t head) const {
     return mask_.defined() ? head_of(mask_, item, head) : Strided{};
@@ -150,11 +165,22 @@ class Problem {
     std::fill(scores + seen(query + 1), scores + end, kHidden);
   }
 
-  const int64_t queries, keys, features, group;
-  const float scale;
+  // Sets what dropout multiplies each of a query's first `count` weights by.
+  XLA_INLINED void draw(float* factors, int64_t item, int64_t head, int64_t query,
+                        int64_t count) const {
+    uint64_t seed = call_.seeds->accessor<const int64_t, 3>()[item][head][query];
+    const float choices[] = {0, kept_scale};
+    const DropoutMask mask = dropout_;
+    for (int64_t i = 0; i < count; ++i) factors[i] = choices[mask.keeps(seed, i)];
+  }
+
+  const int64_t queries, keys, features, key_heads, group;
+  const float scale, kept_scale;
+  const bool drops;
 
  private:
-  bool causal_;
+  const Attention& call_;
+  DropoutMask dropout_;
   at::Tensor mask_;
 };
 
@@ -181,26 +207,30 @@ XLA_INLINED std::pair<float, float> weigh(float* scores, int64_t count) {
   return {total == 0 ? 1 : total, top};
 }
 
-XLA_VECTORISED void forward(const Problem& p, const at::Tensor& q, const at::Tensor& k,
-                            const at::Tensor& v, const at::Tensor& y, const at::Tensor& logs) {
+XLA_VECTORISED void attend(const Problem& p, const Attention& call, const at::Tensor& y,
+                           const at::Tensor& logs, int64_t begin, int64_t end) {
   Panels keys(p.features, p.keys), values(p.keys, p.features);
-  Scratch weights(kQueriesAtOnce, p.keys), mixed(kQueriesAtOnce, p.features);
-  for (int64_t item = 0; item < q.size(0); ++item) {
-    for (int64_t head = 0; head < q.size(1); ++head) {
-      if (head % p.group == 0) {
-        keys.pack(head_of(k, item, head / p.group).transposed(), p.features);
-        values.pack(head_of(v, item, head / p.group), p.keys);
-      }
-      Strided queries = head_of(q, item, head), mask = p.mask(item, head);
+  Scratch weights(kQueriesAtOnce, p.keys), mixed(kQueriesAtOnce, p.features), drawn(1, p.keys);
+  float* factors = drawn.view().first;
+  for (int64_t index = begin; index < end; ++index) {
+    int64_t item = index / p.key_heads, shared = index % p.key_heads;
+    keys.pack(head_of(call.k, item, shared).transposed(), p.features);
+    values.pack(head_of(call.v, item, shared), p.keys);
+    for (int64_t head = shared * p.group; head < (shared + 1) * p.group; ++head) {
+      Strided queries = head_of(call.q, item, head), mask = p.mask(item, head);
       Strided results = head_of(y, item, head), own_logs = head_of(logs, item, head);
       for (int64_t first = 0; first < p.queries; first += kQueriesAtOnce) {
         int64_t rows = std::min(kQueriesAtOnce, p.queries - first), seen = p.seen(first + rows);
         float totals[kQueriesAtOnce];
         multiply(queries.from(first), keys, weights.view(), rows, p.features, seen, false);
         for (int64_t row = 0; row < rows; ++row) {
-          p.finish_scores(weights.view().row(row), first + row, seen, mask);
-          auto [total, top] = weigh(weights.view().row(row), seen);
+          float* weight = weights.view().row(row);
+          p.finish_scores(weight, first + row, seen, mask);
+          auto [total, top] = weigh(weight, seen);
           *own_logs.row(first + row) = top + std::log(totals[row] = total);
+          if (!p.drops) continue;
+          p.draw(factors, item, head, first + row, p.seen(first + row + 1));
+          for (int64_t i = 0; i < seen; i += kLanes) lanes(weight + i) *= lanes(factors + i);
         }
         multiply(weights.view(), values, mixed.view(), rows, seen, p.features, false);
         for (int64_t row = 0; row < rows; ++row) {
@@ -220,38 +250,64 @@ XLA_INLINED float dot(const float* a, const float* b, int64_t length) {
   return sum;
 }
 
-// `operands` has the gradient, q, k, v, y and the logs. `gradients` are those of q, k and v.
-XLA_VECTORISED void backward(const Problem& p, const std::array<at::Tensor, 6>& operands,
-                             const std::array<at::Tensor, 3>& gradients) {
-  const auto& [grad, q, k, v, y, logs] = operands;
+// Turns a query's scores into its weights after dropout, and the gradient of those into that of the
+// scores. Like eager's decomposition it normalises anew, since a mask of huge numbers leaves no
+// trace of the sum in a saved logarithm.
+XLA_INLINED void differentiate_softmax(float* weight, float* d_score, const float* factors,
+                                       int64_t count) {
+  float share = 1 / weigh(weight, count).first;
+  for (int64_t i = 0; i < count; i += kLanes) {
+    lanes(weight + i) *= share;
+    lanes(d_score + i) *= lanes(factors + i);
+  }
+  float mean = dot(weight, d_score, count);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    lanes(d_score + i) = lanes(weight + i) * (lanes(d_score + i) - mean);
+    lanes(weight + i) *= lanes(factors + i);
+  }
+}
+
+// `saved` has the gradient, the result and the logs. `gradients` are as `backward` gives them.
+XLA_VECTORISED void attend_backward(const Problem& p, const Attention& call,
+                                    const std::array<at::Tensor, 3>& saved,
+                                    const std::vector<at::Tensor>& gradients, int64_t begin,
+                                    int64_t end) {
+  const auto& [grad, y, logs] = saved;
+  const bool of_scores = gradients.size() > 3;
   Panels keys_across(p.features, p.keys), values_across(p.features, p.keys);
   Panels keys(p.keys, p.features), block(kQueriesAtOnce, p.features);
   Scratch weights(kQueriesAtOnce, p.keys), d_scores(kQueriesAtOnce, p.keys);
   Scratch d_query(kQueriesAtOnce, p.features);
   Scratch d_key(p.keys, p.features), d_value(p.keys, p.features);
-  for (int64_t item = 0; item < q.size(0); ++item) {
-    for (int64_t head = 0; head < q.size(1); ++head) {
-      int64_t shared = head / p.group;
-      if (head % p.group == 0) {
-        keys.pack(head_of(k, item, shared), p.keys);
-        keys_across.pack(head_of(k, item, shared).transposed(), p.features);
-        values_across.pack(head_of(v, item, shared).transposed(), p.features);
-        d_key.clear(), d_value.clear();
-      }
+  std::vector<float> factors(at::round_up(p.keys, kLanes), 1);
+  for (int64_t index = begin; index < end; ++index) {
+    int64_t item = index / p.key_heads, shared = index % p.key_heads;
+    keys.pack(head_of(call.k, item, shared), p.keys);
+    keys_across.pack(head_of(call.k, item, shared).transposed(), p.features);
+    values_across.pack(head_of(call.v, item, shared).transposed(), p.features);
+    d_key.clear(), d_value.clear();
+    for (int64_t head = shared * p.group; head < (shared + 1) * p.group; ++head) {
       Strided mask = p.mask(item, head), own_logs = head_of(logs, item, head);
       for (int64_t first = 0; first < p.queries; first += kQueriesAtOnce) {
         int64_t rows = std::min(kQueriesAtOnce, p.queries - first);
         // A multiple of a tile's rows, or all the keys, so that no tile adds to a row past them.
         int64_t seen = p.seen(first + kQueriesAtOnce);
         auto part = [&](const at::Tensor& x) { return head_of(x, item, head).from(first); };
-        Strided queries = part(q), grads = part(grad), results = part(y);
+        Strided queries = part(call.q), grads = part(grad), results = part(y);
+        Strided kept_scores = of_scores ? part(gradients[3]) : Strided{};
         multiply(queries, keys_across, weights.view(), rows, p.features, seen, false);
         multiply(grads, values_across, d_scores.view(), rows, p.features, seen, false);
         for (int64_t row = 0; row < rows; ++row) {
           float *weight = weights.view().row(row), *d_score = d_scores.view().row(row);
+          p.finish_scores(weight, first + row, seen, mask);
+          if (p.drops) p.draw(factors.data(), item, head, first + row, p.seen(first + row + 1));
+          if (p.drops || of_scores) {
+            differentiate_softmax(weight, d_score, factors.data(), seen);
+            if (of_scores) copy_row(d_score, kept_scores.row(row), seen, 1);
+            continue;
+          }
           float mean = dot(grads.row(row), results.row(row), p.features);
           float log = *own_logs.row(first + row);
-          p.finish_scores(weight, first + row, seen, mask);
           for (int64_t i = 0; i < seen; i += kLanes) {
             exponentiate(lanes(weight + i) -= log);
             lanes(d_score + i) = lanes(weight + i) * (lanes(d_score + i) - mean);
@@ -267,47 +323,55 @@ XLA_VECTORISED void backward(const Problem& p, const std::array<at::Tensor, 6>& 
         block.pack(grads, rows);
         multiply(weights.view().transposed(), block, d_value.view(), seen, rows, p.features, true);
       }
-      if ((head + 1) % p.group) continue;
-      Strided of_keys = head_of(gradients[1], item, shared);
-      Strided of_values = head_of(gradients[2], item, shared);
-      for (int64_t key = 0; key < p.keys; ++key) {
-        copy_row(d_key.view().row(key), of_keys.row(key), p.features, p.scale);
-        copy_row(d_value.view().row(key), of_values.row(key), p.features, 1);
-      }
+    }
+    Strided of_keys = head_of(gradients[1], item, shared);
+    Strided of_values = head_of(gradients[2], item, shared);
+    for (int64_t key = 0; key < p.keys; ++key) {
+      copy_row(d_key.view().row(key), of_keys.row(key), p.features, p.scale);
+      copy_row(d_value.view().row(key), of_values.row(key), p.features, 1);
     }
   }
 }
 
-bool is_short(const at::Tensor& q, const at::Tensor& k) {
-  return q.scalar_type() == c10::kFloat && k.size(2) <= kMaxKeys && q.size(2) >= kMinQueries;
+bool suits_aten(const Attention& call) {
+  bool is_short = call.k.size(2) <= kMaxKeys && call.q.size(2) >= kMinQueries;
+  return call.dropout == 0 && !(is_short && call.q.scalar_type() == c10::kFloat);
 }
 
-// The features of all tensors, and the keys of a mask, must be dense.
 std::tuple<at::Tensor, at::Tensor> short_attention(const at::Tensor& q, const at::Tensor& k,
-                                                   const at::Tensor& v, double dropout, bool causal,
+                                                   const at::Tensor& v,
                                                    const std::optional<at::Tensor>& mask,
-                                                   double scale) {
-  if (!is_short(q, k)) {
-    return at::_scaled_dot_product_flash_attention_for_cpu(q, k, v, dropout, causal, mask, scale);
-  }
-  at::Tensor y = at::empty_like(q), logs = at::empty(q.sizes().slice(0, 3), q.options());
-  forward(Problem(q, k, causal, mask, scale), q, k, v, y, logs);
-  return {y, logs};
+                                                   const std::optional<at::Tensor>& seeds,
+                                                   double dropout, double scale, bool causal) {
+  return Attention{q, k, v, mask, seeds, dropout, scale, causal}.forward();
 }
 
 }  // namespace
 
-std::tuple<at::Tensor, at::Tensor, at::Tensor> attention_gradients(
-    const at::Tensor& grad, const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-    const at::Tensor& y, const at::Tensor& log_total, bool causal,
-    const std::optional<at::Tensor>& mask, double scale) {
-  if (!is_short(q, k)) {
-    return at::_scaled_dot_product_flash_attention_for_cpu_backward(grad, q, k, v, y, log_total, 0,
-                                                                    causal, mask, scale);
+std::tuple<at::Tensor, at::Tensor> Attention::forward() const {
+  if (suits_aten(*this)) {
+    return at::_scaled_dot_product_flash_attention_for_cpu(q, k, v, 0, causal, mask, scale);
   }
-  std::array gradients{at::empty_like(q), at::empty_like(k), at::empty_like(v)};
-  backward(Problem(q, k, causal, mask, scale), {grad, q, k, v, y, log_total}, gradients);
-  return {gradients[0], gradients[1], gradients[2]};
+  at::Tensor y = at::empty_like(q), logs = at::empty(q.sizes().slice(0, 3), q.options());
+  Problem p(*this);
+  p.in_parallel([&](int64_t begin, int64_t end) { attend(p, *this, y, logs, begin, end); });
+  return {y, logs};
+}
+
+std::vector<at::Tensor> Attention::backward(const at::Tensor& grad, const at::Tensor& y,
+                                            const at::Tensor& log_total, bool of_scores) const {
+  if (suits_aten(*this) && !of_scores) {
+    auto [d_query, d_key, d_value] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
+        grad, q, k, v, y, log_total, 0, causal, mask, scale);
+    return {d_query, d_key, d_value};
+  }
+  std::vector gradients{at::empty_like(q), at::empty_like(k), at::empty_like(v)};
+  if (of_scores) gradients.push_back(q.new_empty({q.size(0), q.size(1), q.size(2), k.size(2)}));
+  Problem p(*this);
+  p.in_parallel([&](int64_t begin, int64_t end) {
+    attend_backward(p, *this, {grad, y, log_total}, gradients, begin, end);
+  });
+  return gradients;
 }
 
 // Only programs call it, with shapes that `_lowering/platforms/cpu/attention.py` has checked.

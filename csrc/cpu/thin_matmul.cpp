@@ -1,12 +1,12 @@
 // Float32 matmuls of a few rows by a matrix, as in decoding, which are bound by memory bandwidth. A
 // BLAS would first pack the matrix, or read it as one stream on one thread, at a third of the rate.
 #include <ATen/EmptyTensor.h>
-#include <ATen/TensorIterator.h>
 #include <ATen/ops/mm.h>
 #include <torch/library.h>
 
 #include "aten/description.h"
 #include "cpu/lanes.h"
+#include "cpu/parts.h"
 
 namespace xlaplugin {
 namespace {
@@ -116,23 +116,14 @@ void multiply_thin(const at::Tensor& rows, const at::Tensor& b, const float* bia
            b.stride(by_columns),
            out.stride(0),
            by_columns};
-  auto compute = [&](int64_t begin, int64_t count) {
+  int64_t grain = std::max<int64_t>(kNumbersForAThread / (job.rows * job.inner), kLanes);
+  in_parts(b.size(1), grain, [&](int64_t begin, int64_t end) {
     for (int64_t row = 0; row < job.rows; ++row) {
       float* sums = job.sums + row * job.sums_pitch + begin;
-      bias ? std::copy_n(bias + begin, count, sums) : std::fill_n(sums, count, 0.f);
+      bias ? std::copy(bias + begin, bias + end, sums) : std::fill_n(sums, end - begin, 0.f);
     }
-    add_matmul(job, begin, begin + count);
-  };
-  int64_t work = job.rows * job.inner, columns = b.size(1);
-  if (work * columns < 2 * kNumbersForAThread || at::get_num_threads() == 1)
-    return compute(0, columns);
-  // `at::parallel_for` has threads only in code built with OpenMP, as TensorIterator is.
-  at::Tensor first = out.select(0, 0);
-  at::TensorIterator::borrowing_nullary_op(first).for_each(
-      [&](char** data, const int64_t*, int64_t count, int64_t) {
-        compute(reinterpret_cast<float*>(data[0]) - job.sums, count);
-      },
-      std::max<int64_t>(kNumbersForAThread / work, kLanes));
+    add_matmul(job, begin, end);
+  });
 }
 
 bool is_plain_float(const at::Tensor& x, int64_t rank) {

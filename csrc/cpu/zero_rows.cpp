@@ -88,20 +88,21 @@ int64_t queries_in_use(const at::Tensor& grad) {
 }
 
 // Only the last queries are left out, so that a causal mask still fits the others.
-std::tuple<at::Tensor, at::Tensor, at::Tensor> skipping_attention_backward(
+std::vector<at::Tensor> skipping_attention_backward(
     const at::Tensor& grad, const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-    const at::Tensor& y, const at::Tensor& log_total, double /*dropout*/, bool causal,
-    const std::optional<at::Tensor>& mask, double scale) {
-  int64_t queries = q.size(2), used = queries_in_use(grad);
+    const at::Tensor& y, const at::Tensor& log_total, const std::optional<at::Tensor>& mask,
+    const std::optional<at::Tensor>& seeds, double dropout, double scale, bool causal,
+    bool of_scores) {
+  bool may_skip = q.scalar_type() == c10::kFloat && !of_scores;
+  int64_t queries = q.size(2), used = may_skip ? queries_in_use(grad) : queries;
   bool skips = is_worth_skipping(used, queries) && are_finite({q, k, v, y, log_total});
   auto first = [&](const at::Tensor& x) { return skips ? x.slice(2, 0, used) : x; };
-  auto [grad_q, grad_k, grad_v] =
-      attention_gradients(first(grad), first(q), k, v, first(y), first(log_total), causal,
-                          mask ? first(*mask) : mask, scale);
-  if (!skips) return {grad_q, grad_k, grad_v};
+  Attention call{first(q), k, v, mask ? first(*mask) : mask, seeds, dropout, scale, causal};
+  auto gradients = call.backward(first(grad), first(y), first(log_total), of_scores);
+  if (!skips) return gradients;
   at::Tensor grad_all = at::zeros_like(q);
-  first(grad_all).copy_(grad_q);
-  return {grad_all, grad_k, grad_v};
+  first(grad_all).copy_(std::exchange(gradients[0], grad_all));
+  return gradients;
 }
 
 }  // namespace

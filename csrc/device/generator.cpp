@@ -5,16 +5,13 @@
 #include <cstring>
 
 #include "device/device.h"
+#include "device/split_mix.h"
 
 namespace xlaplugin {
 namespace {
 
-// The increment and the output mix are SplitMix64's (Steele, Lea and Flood, 2014).
-constexpr uint64_t kIncrement = 0x9e3779b97f4a7c15ull;
-
-uint64_t mix(uint64_t bits) {
-  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9ull;
-  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111ebull;
+uint64_t mix(uint64_t state) {
+  uint64_t bits = scrambled(state);
   return bits ^ (bits >> 31);
 }
 
@@ -77,7 +74,7 @@ const at::Generator& default_generator() {
 uint64_t draw_seed(const std::optional<at::Generator>& generator) {
   auto* source = at::get_generator_or_default<Generator>(generator, default_generator());
   std::lock_guard lock(source->mutex_);
-  source->state.offset += kIncrement;
+  source->state.offset += kSplitMixStep;
   return mix(source->state.seed + source->state.offset);
 }
 

@@ -8,7 +8,8 @@
 #include <array>
 #include <cmath>
 
-#include "interpreter/named_arguments.h"
+#include "device/split_mix.h"
+#include "ops/named_arguments.h"
 
 namespace xlaplugin {
 namespace {
@@ -143,12 +144,8 @@ bool dropout(const c10::OperatorHandle&, Stack& stack, Seed seed) {
   double p = stack[1].toDouble();
   bool is_training = stack[2].toOptional<bool>().value_or(true);
   if (!(p >= 0 && p <= 1) || !is_training || !x.is_floating_point() || !x.numel()) return false;
-  auto threshold = static_cast<uint32_t>(static_cast<float>(p) * 0x1p31f);
-  at::Tensor kept = generate<bool>(x.sizes(), [threshold, key = seed()](uint64_t i) {
-    uint64_t bits = key + i * 0x9E3779B97F4A7C15ull;
-    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9ull;
-    return ((bits ^ (bits >> 27)) * 0x94D049BB133111EBull) >> 33 >= threshold;
-  });
+  at::Tensor kept = generate<bool>(
+      x.sizes(), [mask = DropoutMask(p), key = seed()](int64_t i) { return mask.keeps(key, i); });
   if (!x.is_contiguous()) kept = at::empty_like(x, c10::kBool).copy_(kept);
   double scale = p == 1 ? 0 : x.element_size() == 8 ? 1 / (1 - p) : 1 / static_cast<float>(1 - p);
   // Multiplying by bytes is vectorised, and by bools is not.

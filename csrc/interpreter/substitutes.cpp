@@ -1,15 +1,12 @@
 // Substitute kernels, for operators whose CPU kernel is missing or differs from the lowering.
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
-#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/sigmoid_backward.h>
 #include <ATen/ops/tanh_backward.h>
-#include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
 
-#include "interpreter/named_arguments.h"
+#include "ops/named_arguments.h"
 
 namespace xlaplugin {
 namespace {
@@ -20,52 +17,6 @@ Tensor maybe(const c10::IValue& value) { return value.isTensor() ? value.toTenso
 
 Tensor plus(const Tensor& x, const c10::IValue& term) {
   return maybe(term).defined() ? x + term.toTensor() : x;
-}
-
-// The flash kernel needs a dense last dimension.
-Tensor by_rows(const c10::IValue& value) {
-  const Tensor& x = value.toTensor();
-  return x.stride(-1) == 1 ? x : x.clone(c10::MemoryFormat::Contiguous);
-}
-
-std::optional<Tensor> mask_of(const Named& named, const Tensor& query, const Tensor& key) {
-  Tensor mask = maybe(named["attn_bias"]);
-  if (!mask.defined()) return std::nullopt;
-  while (mask.dim() < 4) mask = mask.unsqueeze(0);
-  // This throws if the mask does not broadcast.
-  mask.expand({query.size(0), query.size(1), query.size(2), key.size(2)});
-  return mask.to(query.scalar_type()).expand({-1, -1, -1, key.size(2)}).contiguous();
-}
-
-bool attention(const c10::OperatorHandle& op, Stack& stack, Seed) {
-  Named named(op, stack);
-  if (named["dropout_p"].toDouble() != 0) return false;
-  Tensor query = by_rows(named["query"]), key = by_rows(named["key"]);
-  auto [y, log_total] = at::_scaled_dot_product_flash_attention_for_cpu(
-      query, key, by_rows(named["value"]), 0, named["is_causal"].toBool(),
-      mask_of(named, query, key), named["scale"].toOptional<double>());
-  stack = {y,
-           log_total.contiguous(),
-           Tensor(),
-           Tensor(),
-           query.size(2),
-           key.size(2),
-           at::zeros({}, c10::kLong),
-           at::zeros({}, c10::kLong),
-           Tensor()};
-  return true;
-}
-
-bool attention_backward(const c10::OperatorHandle& op, Stack& stack, Seed) {
-  Named named(op, stack);
-  if (named["dropout_p"].toDouble() != 0) return false;
-  Tensor query = by_rows(named["query"]), key = by_rows(named["key"]);
-  auto [d_query, d_key, d_value] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
-      by_rows(named["grad_out"]), query, key, by_rows(named["value"]), by_rows(named["out"]),
-      named["logsumexp"].toTensor(), 0, named["is_causal"].toBool(), mask_of(named, query, key),
-      named["scale"].toOptional<double>());
-  stack = {std::move(d_query), std::move(d_key), std::move(d_value), Tensor()};
-  return true;
 }
 
 bool lstm_cell(const c10::OperatorHandle&, Stack& stack, Seed) {
@@ -176,9 +127,6 @@ bool histc(const c10::OperatorHandle& op, Stack& stack, Seed) {
 bool barrier(const c10::OperatorHandle&, Stack&, Seed) { return true; }
 
 [[maybe_unused]] const bool registered = [] {
-  add_substitute("aten::_scaled_dot_product_fused_attention_overrideable", attention);
-  add_substitute("aten::_scaled_dot_product_fused_attention_overrideable_backward",
-                 attention_backward);
   add_substitute("aten::_thnn_fused_lstm_cell", lstm_cell);
   add_substitute("aten::_thnn_fused_lstm_cell_backward_impl", lstm_cell_backward);
   add_substitute("aten::_thnn_fused_gru_cell", gru_cell);

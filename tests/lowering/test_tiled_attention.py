@@ -83,10 +83,10 @@ def test_dropout_drops_the_same_weights_in_both_passes():
 
 
 @pytest.mark.parametrize(("length", "is_fused"), [(8192, False), (8200, True)])
-def test_dropout_is_part_of_the_operator_once_the_scores_are_many(length, is_fused):
-    x = torch.zeros(1, 1, length, 8, device=XLA, requires_grad=True)
-    maker = F.scaled_dot_product_attention(x, x, x, dropout_p=0.1).grad_fn.name()
-    assert ("FusedAttention" in maker) == is_fused
+def test_dropout_in_float64_is_fused_once_the_scores_are_many(length, is_fused):
+    x = torch.zeros(1, 1, length, 8, dtype=torch.float64, device=XLA, requires_grad=True)
+    F.scaled_dot_product_attention(x, x, x, dropout_p=0.1)
+    assert ("xla::native_dropout" not in metrics.counter_names()) == is_fused
 
 
 def with_gradients(function, *tensors):

@@ -189,18 +189,31 @@ def forward(rules: Rules, q: Array, k: Array, v: Array) -> tuple[Array, Array, A
     return y, (_finite(top) + lax.log(total))[..., 0], top[..., 0], sums
 
 
+def _softmax(scores: Array) -> Array:
+    weights = lax.exp(scores - _finite(scores.max(-1, keepdims=True)))
+    total = weights.sum(-1, keepdims=True)
+    return weights * (1 / jnp.where(total == 0, 1, total))
+
+
 def backward(
-    rules: Rules, grad: Array, q: Array, k: Array, v: Array, y: Array, logs: Array, d_logs: Any = 0
+    rules: Rules, grad: Array, q: Array, k: Array, v: Array, y: Array, logs: Any, d_logs: Any = 0
 ) -> tuple[list[Array], list[Array]]:
-    """The gradients of `q`, `k` and `v`, and the sums of `changed_back`."""
+    """The gradients of `q`, `k` and `v`, and the sums of `changed_back`.
+
+    If `logs` is None, all the scores are computed at once and normalised anew.
+    """
     wide = widened(q.dtype)
     means = (cast(grad, wide) * cast(y, wide)).sum(-1) - d_logs
 
     def gradients(tile: Tile) -> tuple[list[Array], list[Array]]:
-        own_grad, queries, log, mean = map(tile.rows.of, (grad, q, logs, means))
+        own_grad, queries, mean = map(tile.rows.of, (grad, q, means))
         keys, values = map(tile.columns.of, (k, v))
         scores = rules.scores(queries, keys)
-        weights = lax.exp(tile.without_repeats(rules.changed(scores, tile)[0]) - log[..., None])
+        changed = tile.without_repeats(rules.changed(scores, tile)[0])
+        if logs is None:
+            weights = _softmax(changed)
+        else:
+            weights = lax.exp(changed - tile.rows.of(logs)[..., None])
         d_weights = rules.dropped(rules.per_query("bhtd,bhsd->bhts", own_grad, values), tile)
         d_scores, sums = rules.changed_back(scores, weights * (d_weights - mean[..., None]), tile)
         d_scores *= rules.scale
@@ -213,7 +226,7 @@ def backward(
         updates = zip((tile.rows, tile.columns, tile.columns), state, parts, strict=True)
         return [span.put(x, span.of(x) + part) for span, x, part in updates], sums
 
-    if sides := tile_sides(q, k):
+    if logs is not None and (sides := tile_sides(q, k)):
         state = [jnp.zeros(x.shape, wide) for x in (q, k, v)]
         found, sums = _over_tiles(step, state, rules, (q.shape[2], k.shape[2]), sides)
     else:

@@ -140,5 +140,5 @@ def _attention(
         lengths = (padder.value(x.shape[2], np.int64) for x in (q, k))
         start = jnp.stack([start, *lengths])
     results = function(*arrays, start, *masks, how=how)
-    axes = [q.axes, q.axes[:3]] if is_forward else [q.axes, k.axes, k.axes]
+    axes = [q.axes, q.axes[:3]] if is_forward else [q.axes, k.axes, k.axes, scores]
     return list(map(Padded, results, axes))

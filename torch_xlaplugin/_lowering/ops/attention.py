@@ -10,6 +10,7 @@ from jax import Array, lax
 from torch_xlaplugin._lowering import tiled_attention as tiled
 from torch_xlaplugin._lowering.frontend.registry import Precision, aten, infers, lowers
 from torch_xlaplugin._lowering.ir.specs import NotLowerable, cast
+from torch_xlaplugin._lowering.ops._common import summed
 from torch_xlaplugin._lowering.ops.random import survivors
 from torch_xlaplugin._lowering.selection import replaceable_by_heads
 
@@ -23,6 +24,7 @@ class Attention(NamedTuple):
     precision: lax.Precision
     # Whether the keys are stored as a cache's are: head by head, and not position by position.
     is_cached: bool = False
+    learns_mask: bool = False  # Whether backward also gives the gradient of the scores.
 
 
 class _Rules(tiled.Rules):
@@ -43,6 +45,11 @@ class _Rules(tiled.Rules):
         if self._mask:
             scores += cast(columns.of(rows.of(self._mask[0]), 3), scores.dtype)
         return scores, []
+
+    def changed_back(
+        self, scores: Array, grad: Array, tile: tiled.Tile
+    ) -> tuple[Array, list[Array]]:
+        return grad, [grad] * self._how.learns_mask
 
     def dropped(self, weights: Array, tile: tiled.Tile) -> Array:
         if not (p := self._how.dropout):
@@ -65,7 +72,12 @@ def attend(q: Array, k: Array, v: Array, *rest: Array, how: Attention) -> list[A
 @replaceable_by_heads(_heads)
 def attend_backward(*operands: Array, how: Attention) -> list[Array]:
     """Takes the gradient, `q`, `k`, `v`, both results of `attend`, and then its `rest`."""
-    return tiled.backward(_Rules(how, *operands[1:3], *operands[6:]), *operands[:6])[0]
+    grad, q, k, v, y, logs, seed, *mask = operands
+    # Eager decomposes these calls, and so is exact where a huge mask swamps a saved logarithm.
+    is_exact = how.learns_mask or (how.dropout and mask and not tiled.tile_sides(q, k))
+    rules = _Rules(how, q, k, seed, *mask)
+    gradients, of_scores = tiled.backward(rules, grad, q, k, v, y, None if is_exact else logs)
+    return gradients + of_scores
 
 
 def _masks(mask: Array | None) -> list[Array]:
@@ -133,9 +145,13 @@ def attention_backward(
     scale: float | None,
     precision: Precision,
 ) -> list[Any]:
-    how = _settings(q, dropout, causal, scale, precision)
+    how = _settings(q, dropout, causal, scale, precision)._replace(learns_mask=wanted[3])
     seed, grad, q = _seeded(how, seed, grad, q)
-    return [*attend_backward(grad, q, k, v, y, log_total, seed, *_masks(mask), how=how), None]
+    gradients = attend_backward(grad, q, k, v, y, log_total, seed, *_masks(mask), how=how)
+    if mask is None or not how.learns_mask:
+        return [*gradients, None]
+    axes = [axis for axis, size in enumerate(_masks(mask)[0].shape) if size == 1]
+    return [*gradients[:3], summed(gradients[3], axes=axes).reshape(mask.shape)]
 
 
 @infers(aten._scaled_dot_product_fused_attention_overrideable)
@@ -149,4 +165,5 @@ def _(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any, *rest: Any, 
 
 @infers(aten._scaled_dot_product_fused_attention_overrideable_backward)
 def _(grad: torch.Tensor, *operands: Any, scale: Any) -> Any:
-    return *(torch.empty_like(operand) for operand in operands[:3]), None
+    *inputs, mask, wanted = operands[:5]
+    return *map(torch.empty_like, inputs), mask.new_empty(mask.shape) if wanted[3] else None

@@ -92,6 +92,13 @@ def survivors(
     return (bits >> 33).astype(jnp.uint32) >= (cast(p, jnp.float32) * 2.0**31).astype(jnp.uint32)
 
 
+def row_seeds(seed: Array, shape: tuple[int, ...]) -> Array:
+    """For each row of the mask of `survivors`, the seed that draws that row alone."""
+    start, rows, columns = seed if seed.ndim else (seed, *shape[-2:])
+    matrices = jnp.arange(math.prod(shape[:-2]), dtype=jnp.int64).reshape(*shape[:-2], 1)
+    return start + (matrices * rows + jnp.arange(shape[-2])) * columns * _STEP.view(np.int64)
+
+
 def skipped(seed: Array, count: Array, shape: tuple[int, int]) -> Array:
     """The seed for which `survivors` leaves out the first `count` matrices of this shape."""
     start, rows, columns = seed if seed.ndim else (seed, *shape)

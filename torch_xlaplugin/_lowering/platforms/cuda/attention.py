@@ -42,7 +42,7 @@ def _samples_at_once(q: Array, k: Array, how: Attention) -> int:
 
 def _suits(q: Array, k: Array, how: Attention) -> bool:
     """With one query or one key the scores are a mere vector, and cuDNN may have no backward."""
-    if not _samples_at_once(q, k, how):
+    if how.learns_mask or not _samples_at_once(q, k, how):
         return False
     return q.dtype.name in _HIDDEN and 1 not in (q.shape[2], k.shape[2]) and q.shape[3] <= 256
 
