@@ -268,6 +268,7 @@ bool dispatch_eagerly(const std::shared_ptr<Entry>& entry, const Arguments& argu
         layouts.push_back(data ? std::optional(defined.back()) : std::nullopt);
       }
       entry->work_ns = estimated_ns(call, defined);
+      entry->saved_ns = saved_ns(call, entry->work_ns);
     }
     auto is_as_before = [](const auto& result, const std::optional<Layout>& before) {
       return !result.second || (before && result.first.sizes().equals(before->sizes));

@@ -15,6 +15,10 @@ constexpr size_t kMaxCalls = 1 << 14;
 constexpr int32_t kNotableCalls = 48;
 constexpr int64_t kNotableNs = 500'000;
 
+// The host starts a program, waits for it and takes its results, while the threads of XLA and of
+// OpenMP spin on each other's cores.
+constexpr int64_t kHandoverNs = 500'000;
+
 // A call is rare if this many notable segments have gone by without it.
 constexpr int64_t kRecentTicks = 24;
 
@@ -39,6 +43,7 @@ void extend(HotTrace& part, const Entry& entry, int64_t work_ns) {
   part.hash = (std::rotl(part.hash, 7) ^ entry.hash) * 0x9e3779b97f4a7c15ull;
   part.end = static_cast<int32_t>(op_log->calls.size());
   part.work_ns += work_ns;
+  part.saved_ns += work_ns ? entry.saved_ns : 0;
   ++part.calls;
 }
 
@@ -50,6 +55,14 @@ void note(Entry& entry, int64_t work_ns) {
   if (!entry.is_rare || !work_ns) return extend(hot_trace, entry, work_ns);
   if (op_log->first_rare < 0) op_log->first_rare = static_cast<int32_t>(op_log->calls.size()) - 1;
   end_hot_trace();
+}
+
+std::unordered_set<Entry*> entries_of(c10::ArrayRef<OpLog::Call> calls, const HotTrace& part) {
+  std::unordered_set<Entry*> entries;
+  for (const OpLog::Call& call : calls.slice(part.begin, part.end - part.begin)) {
+    if (call.entry) entries.insert(call.entry.get());
+  }
+  return entries;
 }
 
 // Cells without data, which stand for an OpLog's cells during a retrace.
@@ -194,11 +207,20 @@ std::shared_ptr<OpLog> end_segment(bool wanted) {
   return nullptr;
 }
 
-void OpLog::promote(const HotTrace& part) const {
-  std::unordered_set<Entry*> entries;
-  for (const Call& call : c10::ArrayRef(calls).slice(part.begin, part.end - part.begin)) {
-    if (call.entry) entries.insert(call.entry.get());
+bool OpLog::gains_by(const HotTrace& part) const {
+  std::unordered_set<Entry*> entries = entries_of(calls, part);
+  int64_t gain = 0;
+  for (bool follows = false; const Call& call : calls) {
+    if (!call.entry) continue;
+    bool is_recorded = entries.contains(call.entry.get());
+    gain += is_recorded ? call.entry->saved_ns : follows ? -kHandoverNs : 0;
+    follows = is_recorded;
   }
+  return gain > 0;
+}
+
+void OpLog::promote(const HotTrace& part) const {
+  std::unordered_set<Entry*> entries = entries_of(calls, part);
   std::erase_if(entries, [](Entry* entry) { return !prepare_to_record(*entry); });
   std::lock_guard lock(trace_mutex());
   for (Entry* entry : entries) entry->is_hot = true;

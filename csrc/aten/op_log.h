@@ -14,6 +14,7 @@ struct HotTrace {
   int32_t begin = 0;  // Its range in `OpLog::calls`.
   int32_t end = 0;
   int64_t work_ns = 0;  // The work of the eager calls, as aten/work.h estimates it.
+  int64_t saved_ns = 0;  // What a program would save of that.
 };
 
 struct OpLog {
@@ -36,6 +37,10 @@ struct OpLog {
 
   // Makes these calls hot, so that they are recorded. Must not be called under the trace lock.
   void promote(const HotTrace& part) const;
+
+  // Whether promoting `part` would shorten this segment. Its calls would be recorded wherever they
+  // occur, and each eager call after a recorded one would have to wait for a program.
+  bool gains_by(const HotTrace& part) const;
 
   // The graph that computes the final values of `wanted` cells, or with none, that of the whole
   // segment. It has no data, and is for compiling only. With `skips`, the results of a call that

@@ -51,6 +51,14 @@ int64_t estimated_ns(const Description& call, c10::ArrayRef<Layout> results) {
   return kCallNs + std::min(bytes / kBytesPerNs + arithmetic / kMultiplyAddsPerNs, 1e12);
 }
 
+int64_t saved_ns(const Description& call, int64_t work_ns) {
+  std::string_view name = call.op.operator_name().name;
+  // A program calls the same matmul kernels. It spares a convolution its changes of layout, and
+  // fuses the rest.
+  double share = name.ends_with("mm") ? 0 : name.starts_with("aten::convolution") ? 0.2 : 0.4;
+  return kCallNs + share * (work_ns - kCallNs);
+}
+
 int64_t sized_work_ns(const Signature& node) {
   if (node.plan) return node.plan->work_ns - kCallNs + 1;
   Layout view = layouts_of(node).first;

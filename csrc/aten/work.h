@@ -9,6 +9,9 @@ namespace xlaplugin {
 // `results` has the layouts of the fresh results, in order.
 int64_t estimated_ns(const Description& call, c10::ArrayRef<Layout> results);
 
+// How much of a call's estimated time a program for the same processor would save.
+int64_t saved_ns(const Description& call, int64_t work_ns);
+
 // The part of a node's work that grows with its sizes. A view counts as a copy that may be fused.
 int64_t sized_work_ns(const Signature& node);
 

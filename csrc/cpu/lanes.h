@@ -7,8 +7,10 @@
 // calls has to be `XLA_INLINED` to get those instructions too.
 #ifdef __x86_64__
 #define XLA_VECTORISED [[gnu::target_clones("fma", "default")]]
+#define XLA_VECTORISED_INTEGERS [[gnu::target_clones("avx2", "default")]]
 #else
 #define XLA_VECTORISED
+#define XLA_VECTORISED_INTEGERS
 #endif
 #define XLA_INLINED [[gnu::always_inline]] inline
 

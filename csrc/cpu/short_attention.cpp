@@ -27,6 +27,8 @@ constexpr int64_t kQueriesAtOnce = 8 * kTileRows;
 constexpr int64_t kScoresForAThread = 1 << 12;
 constexpr float kHidden = -std::numeric_limits<float>::infinity();
 
+typedef int32_t Integers __attribute__((vector_size(sizeof(Lanes))));
+
 struct Strided {
   float* first;
   int64_t row_step, column_step;
@@ -111,7 +113,6 @@ XLA_VECTORISED void multiply(Strided a, const Panels& b, Strided product, int64_
 
 // Replaces `x` with its exponential, within two bits. What would be denormal becomes 0.
 XLA_INLINED void exponentiate(Lanes& x) {
-  typedef int32_t Integers __attribute__((vector_size(sizeof(Lanes))));
   constexpr float kRounder = 0x1.8p23f;  // A sum with it holds the nearest integer in its low bits.
   Lanes bounded = x > 88.f ? Lanes{} + 88.f : x, shifted = bounded * 1.44269504f + kRounder;
   Lanes twos = shifted - kRounder;
@@ -122,6 +123,21 @@ XLA_INLINED void exponentiate(Lanes& x) {
     series = series * rest + term;
   }
   x = x < -87.f ? Lanes{} : series * (Lanes)(((Integers)shifted + 127) << 23);
+}
+
+// Sets the first `count` factors, and those up to a whole vector, to `kept` or to 0.
+XLA_VECTORISED_INTEGERS void draw_factors(float* factors, int64_t count, uint64_t seed,
+                                          DropoutMask mask, float kept) {
+  typedef uint64_t States __attribute__((vector_size(sizeof(Lanes))));
+  // A probability just below 1 rounds to 2^31.
+  auto last_dropped = static_cast<int32_t>(int64_t{mask.threshold} - 1);
+  States next = seed + States{0, 2, 4, 6} * kSplitMixStep;
+  for (int64_t i = 0; i < count; i += kLanes, next += kLanes * kSplitMixStep) {
+    States even = next, odd = next + kSplitMixStep;
+    scramble(even), scramble(odd);
+    auto bits = (Integers)(even >> 33 | odd >> 33 << 32);
+    lanes(factors + i) = bits > last_dropped ? Lanes{} + kept : Lanes{};
+  }
 }
 
 class Problem {
@@ -169,9 +185,7 @@ class Problem {
   XLA_INLINED void draw(float* factors, int64_t item, int64_t head, int64_t query,
                         int64_t count) const {
     uint64_t seed = call_.seeds->accessor<const int64_t, 3>()[item][head][query];
-    const float choices[] = {0, kept_scale};
-    const DropoutMask mask = dropout_;
-    for (int64_t i = 0; i < count; ++i) factors[i] = choices[mask.keeps(seed, i)];
+    draw_factors(factors, count, seed, dropout_, kept_scale);
   }
 
   const int64_t queries, keys, features, key_heads, group;

@@ -10,8 +10,8 @@
 namespace xlaplugin {
 namespace {
 
-uint64_t mix(uint64_t state) {
-  uint64_t bits = scrambled(state);
+uint64_t mix(uint64_t bits) {
+  scramble(bits);
   return bits ^ (bits >> 31);
 }
 

@@ -12,11 +12,11 @@ constexpr uint64_t kSplitMixStep = 0x9e3779b97f4a7c15ull;  // Between its states
 constexpr std::pair<int, uint64_t> kSplitMixRounds[] = {{30, 0xbf58476d1ce4e5b9ull},
                                                         {27, 0x94d049bb133111ebull}};
 
-// The output for a state, but for a last step that changes only its low 33 bits.
-inline uint64_t scrambled(uint64_t state) {
+// Turns a state, or a vector of them, into its output, but for a last step on the low 33 bits.
+template <typename States>
+[[gnu::always_inline]] inline void scramble(States& state) {
 #pragma GCC unroll 2
   for (auto [shift, factor] : kSplitMixRounds) state = (state ^ (state >> shift)) * factor;
-  return state;
 }
 
 // Draws as `survivors` in `_lowering/ops/random.py` does.
@@ -25,7 +25,8 @@ struct DropoutMask {
       : threshold(static_cast<uint32_t>(static_cast<float>(p) * 0x1p31f)) {}
 
   bool keeps(uint64_t seed, uint64_t index) const {
-    return scrambled(seed + index * kSplitMixStep) >> 33 >= threshold;
+    scramble(seed += index * kSplitMixStep);
+    return seed >> 33 >= threshold;
   }
 
   uint32_t threshold;

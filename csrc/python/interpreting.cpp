@@ -51,7 +51,8 @@ void bind_interpreting(py::module_& module) {
   py::class_<HotTrace>(module, "HotTrace")
       .def_readonly("hash", &HotTrace::hash)
       .def_readonly("calls", &HotTrace::calls)
-      .def_readonly("work_ns", &HotTrace::work_ns);
+      .def_readonly("work_ns", &HotTrace::work_ns)
+      .def_readonly("saved_ns", &HotTrace::saved_ns);
 
   py::class_<OpLog, std::shared_ptr<OpLog>>(module, "OpLog")
       .def_readonly("all", &OpLog::all)
@@ -61,6 +62,7 @@ void bind_interpreting(py::module_& module) {
       .def_readonly("recorded", &OpLog::recorded)
       .def_readonly("needs_compile", &OpLog::needs_compile)
       .def("first_rare", first_rare)
+      .def("gains_by", &OpLog::gains_by)
       .def("promote", &OpLog::promote)
       .def(
           "retrace",

@@ -168,6 +168,14 @@ class Launch {
     return total;
   }
 
+  int64_t saved_ns() const {
+    int64_t total = 0;
+    for (const auto& each : graph.signatures) {
+      if (const auto& plan = each->plan) total += xlaplugin::saved_ns(*plan->description, plan->work_ns);
+    }
+    return total;
+  }
+
   // Each input is a device buffer, a NumPy array, None if poisoned, or a placeholder's index.
   py::list inputs() {
     py::list inputs(graph.inputs.size());
@@ -417,6 +425,7 @@ void bind_launch(py::module_& module) {
       .def("signatures", &Launch::signatures)
       .def_property_readonly("threads", [](const Launch& self) { return self.graph.threads; })
       .def_property_readonly("work_ns", &Launch::work_ns)
+      .def_property_readonly("saved_ns", &Launch::saved_ns)
       .def_property_readonly("needs_compile",
                              [](const Launch& self) { return self.graph.needs_compile; })
       .def_property_readonly("has_replay", [](const Launch& self) { return self.graph.has_replay; })

@@ -24,7 +24,7 @@ from torch_xlaplugin._base import events
 from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._executor.compile import compiler
 from torch_xlaplugin._executor.compile.programs import Program, ProgramCache
-from torch_xlaplugin._executor.costs import cost_ns, saving_ns
+from torch_xlaplugin._executor.costs import cost_ns
 from torch_xlaplugin._executor.tiering.execution_mode import ExecutionMode
 from torch_xlaplugin._runtime import client
 
@@ -58,9 +58,9 @@ class _Usage:
     is_promoted: bool = False  # Its compile has been started, or would have been.
     has_failed: bool = False  # Its compile has failed, so it stays interpreted.
 
-    def add(self, work_ns: int, calls: int) -> None:
+    def add(self, run: _C.HotTrace | _C.Launch) -> None:
         self.runs += 1
-        self.work_ns += saving_ns(work_ns, calls) if client.platform().is_host else work_ns
+        self.work_ns += run.saved_ns if client.platform().is_host else run.work_ns
 
     def pays(self, operators: int) -> bool:
         return self.runs > 2 and self.work_ns >= cost_ns(operators)
@@ -174,10 +174,11 @@ class Policy:
             if client.platform().is_host or not log.recorded:
                 self._add_to_step(log)
             for trace in log.hot_traces:
-                (usage := self._usage(trace.hash)).add(trace.work_ns, trace.calls)
+                (usage := self._usage(trace.hash)).add(trace)
                 if usage.pays(trace.calls) and not self._is_compiling():
                     del self._usages[trace.hash]
-                    self._promote(log, trace)
+                    if log.gains_by(trace) or not client.platform().is_host:
+                        self._promote(log, trace)
         return NEW if events.listeners and log.first_rare() else RARE
 
     def _reason_to_use_the_host(self, launch: _C.Launch, is_busy: bool) -> str:
@@ -223,8 +224,8 @@ class Policy:
         return ""
 
     def interpreted(self, launch: _C.Launch) -> None:
-        self._usage(launch.key).add(work_ns := launch.work_ns, len(launch))
-        self._work_ns += work_ns
+        self._usage(launch.key).add(launch)
+        self._work_ns += launch.work_ns
 
     def compile_early(self) -> None:
         """Compiles the latest step that the script has ended."""
