@@ -6,6 +6,7 @@
 #include <ATen/record_function.h>
 
 #include "aten/untraced.h"
+#include "device/host_pool.h"
 #include "trace/cell.h"
 
 namespace xlaplugin {
@@ -23,6 +24,7 @@ class OnHost {
       c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView};
   std::optional<at::DisableRecordFunctionGuard> no_profiler_;
   Untraced no_tracer_;
+  PooledMemory pooled_;
 };
 
 inline at::Tensor empty_on_host(const Layout& layout) {

@@ -53,10 +53,9 @@ int64_t estimated_ns(const Description& call, c10::ArrayRef<Layout> results) {
 
 int64_t saved_ns(const Description& call, int64_t work_ns) {
   std::string_view name = call.op.operator_name().name;
-  // A program calls the same matmul kernels. It spares a convolution its changes of layout, and
-  // fuses the rest.
-  double share = name.ends_with("mm") ? 0 : name.starts_with("aten::convolution") ? 0.2 : 0.4;
-  return kCallNs + share * (work_ns - kCallNs);
+  // A program calls the same matmul and convolution kernels, and fuses only the rest.
+  bool is_same = name.ends_with("mm") || name.starts_with("aten::convolution");
+  return kCallNs + (is_same ? 0 : (work_ns - kCallNs) / 4);
 }
 
 int64_t sized_work_ns(const Signature& node) {

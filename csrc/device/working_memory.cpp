@@ -10,6 +10,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "device/host_pool.h"
 #include "device/imports.h"
 
 namespace xlaplugin {
@@ -117,6 +118,7 @@ bool redirect_jaxlib() {
 
 void expect_working_memory(size_t temporaries, const std::vector<size_t>& outputs) {
   [[maybe_unused]] static bool once = redirect_jaxlib();
+  if (temporaries >= kHugePage) release_host_pool();  // The program takes over from the interpreter.
   std::lock_guard lock(blocks.mutex);
   if (temporaries >= kHugePage) blocks.working_sizes.insert(temporaries);
   for (size_t nbytes : outputs) {

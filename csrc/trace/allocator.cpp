@@ -5,6 +5,7 @@
 #include <atomic>
 
 #include "device/device.h"
+#include "device/host_pool.h"
 #include "device/working_memory.h"
 #include "trace/trace.h"
 
@@ -47,7 +48,10 @@ struct CellAllocator final : c10::DeviceAllocator {
   }
 
   bool initialized() override { return true; }
-  void emptyCache(c10::MempoolId_t) override { release_working_memory(); }
+  void emptyCache(c10::MempoolId_t) override {
+    release_working_memory();
+    release_host_pool();
+  }
   void recordStream(const c10::DataPtr&, c10::Stream) override {}
   void resetAccumulatedStats(c10::DeviceIndex) override {}
   void resetPeakStats(c10::DeviceIndex) override { peak_bytes = live_bytes.load(); }
