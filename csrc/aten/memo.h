@@ -17,8 +17,8 @@ struct Entry {
   std::shared_ptr<const Plan> like_kernel;  // The plan, with the strides of `results`.
   bool is_hot = false;                      // Calls are recorded with `like_kernel`.
   bool is_unrecordable = false;
-  std::optional<bool> is_small;  // See aten/work.h. Only an accelerator asks.
-  int64_t work_ns = 0, saved_ns = 0;           // See aten/work.h. Known with `results`.
+  std::optional<bool> is_small;       // See aten/work.h. Only an accelerator asks.
+  int64_t work_ns = 0, saved_ns = 0;  // See aten/work.h. Known with `results`.
 
   // The segment of its last call, the count of notable segments then (see aten/op_log.cpp), and
   // whether that call came after a long gap.

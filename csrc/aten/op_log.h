@@ -13,7 +13,7 @@ struct HotTrace {
   int32_t calls = 0;  // Recorded ones included.
   int32_t begin = 0;  // Its range in `OpLog::calls`.
   int32_t end = 0;
-  int64_t work_ns = 0;  // The work of the eager calls, as aten/work.h estimates it.
+  int64_t work_ns = 0;   // The work of the eager calls, as aten/work.h estimates it.
   int64_t saved_ns = 0;  // What a program would save of that.
 };
 

@@ -16,8 +16,8 @@
 namespace xlaplugin {
 namespace {
 
-constexpr size_t kMinPooledBytes = 1 << 17;  // From this size on, malloc may map a block.
-constexpr size_t kMinMappedBytes = 1 << 28;  // Pages cost nothing until they are touched.
+constexpr size_t kMinPooledBytes = 1 << 17;    // From this size on, malloc may map a block.
+constexpr size_t kMinMappedBytes = 1 << 28;    // Pages cost nothing until they are touched.
 constexpr size_t kMinUnmappedBytes = 1 << 22;  // A process may have only so many mappings.
 constexpr std::chrono::seconds kPeriod(2);
 
@@ -57,7 +57,12 @@ class Pool {
     auto range = free_.emplace(static_cast<char*>(block), found.mapped()).first;
     join_with_next(range);
     if (range != free_.begin()) join_with_next(std::prev(range));
-    if (!std::exchange(is_watched, true)) std::thread([this] { watch(); }).detach();
+    try {
+      if (!is_watched) std::thread([this] { watch(); }).detach();
+      is_watched = true;
+    } catch (const std::system_error&) {  // A deleter must not throw.
+      release();
+    }
     return true;
   }
 
@@ -148,7 +153,8 @@ class PoolAllocator final : public c10::Allocator {
 }  // namespace
 
 PooledMemory::PooledMemory() {
-  if (!is_accelerator) [[maybe_unused]] static auto* once = new PoolAllocator;
+  if (!is_accelerator) [[maybe_unused]]
+    static auto* once = new PoolAllocator;
   ++pooling_scopes;
 }
 

@@ -1,6 +1,7 @@
 // Memory for the large tensors that ATen's CPU kernels make for the device. malloc returns such
-// blocks to the system as they are freed, so every step would fault on each of their pages. The pool
-// keeps them until they have gone unused for two seconds. Other CPU tensors get torch's own memory.
+// blocks to the system as they are freed, so every step would fault on each of their pages. The
+// pool keeps them until they have gone unused for two seconds. Other CPU tensors get torch's own
+// memory.
 #pragma once
 
 #include <cstddef>

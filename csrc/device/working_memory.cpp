@@ -118,7 +118,8 @@ bool redirect_jaxlib() {
 
 void expect_working_memory(size_t temporaries, const std::vector<size_t>& outputs) {
   [[maybe_unused]] static bool once = redirect_jaxlib();
-  if (temporaries >= kHugePage) release_host_pool();  // The program takes over from the interpreter.
+  if (temporaries >= kHugePage)
+    release_host_pool();  // The program takes over from the interpreter.
   std::lock_guard lock(blocks.mutex);
   if (temporaries >= kHugePage) blocks.working_sizes.insert(temporaries);
   for (size_t nbytes : outputs) {

@@ -1,4 +1,5 @@
-// A call's arguments by their names, for a boxed kernel that serves many overloads or has many arguments.
+// A call's arguments by their names, for a boxed kernel that serves many overloads or has many
+// arguments.
 #pragma once
 
 #include "aten/description.h"

@@ -171,7 +171,8 @@ class Launch {
   int64_t saved_ns() const {
     int64_t total = 0;
     for (const auto& each : graph.signatures) {
-      if (const auto& plan = each->plan) total += xlaplugin::saved_ns(*plan->description, plan->work_ns);
+      if (const auto& plan = each->plan)
+        total += xlaplugin::saved_ns(*plan->description, plan->work_ns);
     }
     return total;
   }

@@ -111,6 +111,17 @@ def test_masked_attention_is_fused_wherever_the_gpu_has_a_kernel(
     assert attention_calls(compile_for(gpu, step)) == (calls, calls)
 
 
+def test_a_learnt_mask_keeps_cudnns_forward_pass(compile_for):
+    x = torch.randn(2, 2, 72, 64).bfloat16().to(XLA).requires_grad_()
+    mask = torch.randn(1, 2, 72, 72).bfloat16().to(XLA).requires_grad_()
+
+    def step():
+        y = F.scaled_dot_product_attention(x, x, x, mask)
+        return y, torch.autograd.grad(y, (x, mask), y)
+
+    assert attention_calls(compile_for("a100", step)) == (1, 0)
+
+
 @pytest.mark.parametrize(
     "make",
     [

@@ -110,7 +110,7 @@ def test_a_step_that_repeats_goes_on_while_it_compiles_and_is_then_taken_over(mo
 
 def test_only_the_part_that_repeats_is_compiled(cheap):
     width = next(_widths)
-    reference, model = twins(nn.Sequential(*(nn.Linear(width, width) for _ in range(60))))
+    reference, model = twins(nn.Sequential(*(nn.Linear(width, width) for _ in range(150))))
 
     def generate(model, device):
         history = torch.ones(1, width).to(device)
@@ -124,6 +124,24 @@ def test_only_the_part_that_repeats_is_compiled(cheap):
         assert_close(generate(model, XLA), generate(reference, "cpu"))
     assert compiles() == 1
     assert programs_run() >= 10
+
+
+def test_layers_between_new_calls_stay_interpreted_however_large_their_weights(cheap):
+    """As in a decoder with a growing cache. Its last layer and its head end the segment."""
+    weight, length = torch.randn(2048, 2048).to(XLA), itertools.count(1)
+
+    def layer(x, cache):
+        x = x + cache.mean()
+        for _ in range(25):
+            x = x.sin() * 2
+        return x @ weight
+
+    for _ in range(8):
+        x, cache = torch.ones(1, 2048).to(XLA), torch.ones(next(length)).to(XLA)
+        for _ in range(4):
+            x = layer(x, cache)
+        x.sum().item()
+    assert compiles() == programs_run() == 0
 
 
 @pytest.mark.parametrize("wait", [xm.wait_device_ops, torch.xla.synchronize, metrics.clear_all])

@@ -6,7 +6,7 @@ The device is torch's accelerator, so `torch.accelerator` reaches the same funct
 - `torch.Generator("xla")` makes an independent random stream.
 - `memory_allocated` and its peak count the bytes of live storages, computed or not, and leave out
   XLA's temporaries. `memory_reserved` is the same figure. `mem_get_info` is the platform's own.
-- On the CPU, `empty_cache` frees the memory that is kept between runs.
+- On the CPU, `empty_cache` frees the memory that is kept between steps.
 - Autocast supports bfloat16 and float16 on every platform.
 """
 
