@@ -16,9 +16,10 @@
 
 #include <bit>
 
-// Both are per thread, unlike at::set_num_threads. A build of torch may lack either library.
+// These are per thread, unlike at::set_num_threads. A build of torch may lack either library.
 extern "C" {
 [[gnu::weak]] void omp_set_num_threads(int);
+[[gnu::weak]] int omp_pause_resource_all(int);
 [[gnu::weak]] int MKL_Set_Num_Threads_Local(int);
 }
 
@@ -264,6 +265,11 @@ ffi::Future call_aten(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Re
 }
 
 }  // namespace
+
+void pause_openmp() {
+  constexpr int kSoftly = 1;  // `omp_pause_soft`, which keeps the settings.
+  if (omp_pause_resource_all) omp_pause_resource_all(kSoftly);
+}
 
 std::string kernel_error(const std::string& op) {
   return kernel_errors.withLock([&](auto& errors) { return errors[op]; });

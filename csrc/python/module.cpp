@@ -87,6 +87,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("count_on", count_on);
   module.def("follow_denormal_mode", follow_denormal_mode);
   module.def("has_denormal_mode", has_denormal_mode);
+  module.def("pause_openmp", pause_openmp, py::call_guard<py::gil_scoped_release>());
   module.def("kernel_error", kernel_error);
   module.def("record", [](const std::string& name) { register_recorder({name}); });
   module.def("default_generator", [] { return default_generator(); });

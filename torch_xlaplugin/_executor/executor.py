@@ -191,6 +191,8 @@ class Executor:
         sizes: list[np.ndarray],
     ) -> None:
         launch.forget_unread()
+        if program.needs_the_cores:
+            _C.pause_openmp()
         graph, packing_plan = program.graph, program.target.packing_plan
         with jax.enable_x64(True), _as_refusal:
             spared = {}

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from jax.stages import Compiled, Lowered
 
-from torch_xlaplugin._base import events, statistics
+from torch_xlaplugin._base import events, statistics, threads
 from torch_xlaplugin._base.extension import _C
 from torch_xlaplugin._executor.compile import compiler, fitting, recompiles, targets
 from torch_xlaplugin._executor.compile.fitting import Needs, needs_of
@@ -24,6 +24,7 @@ from torch_xlaplugin._runtime import client
 
 MAX_PROGRAMS = 512
 _LARGE_BYTES = 1 << 24
+_RESTART_NS = 250_000  # Several times what it costs to stop and start one of OpenMP's threads.
 _MAPS_FOR_A_VALUE = 6  # More than any program was seen to take.
 
 # Scalars that start to change one by one would each cost a compile. After this many, all vary.
@@ -73,6 +74,8 @@ class Program:
 
         self.runs = 0
         self.is_large = False  # Whether each run allocates much of the host's memory.
+        is_long = launch.work_ns > _RESTART_NS * threads.count()
+        self.needs_the_cores = is_long and client.platform().hardware.is_host
         self.executable: Compiled | None = None  # Set just before its first run.
         self._packed = [indices for indices, _ in self._packs]
         self.compiled = builds.start(target, self.constants, self._packed, seen is not None)
