@@ -15,9 +15,8 @@ constexpr size_t kMaxCalls = 1 << 14;
 constexpr int32_t kNotableCalls = 48;
 constexpr int64_t kNotableNs = 500'000;
 
-// The host starts a program, waits for it and takes its results, while the threads of XLA and of
-// OpenMP spin on each other's cores.
-constexpr int64_t kHandoverNs = 500'000;
+// What it costs to start a program in the middle of eager calls, and to wait for its results.
+constexpr int64_t kHandoverNs = 1'000'000;
 
 // A call is rare if this many notable segments have gone by without it.
 constexpr int64_t kRecentTicks = 24;

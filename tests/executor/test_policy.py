@@ -110,7 +110,8 @@ def test_a_step_that_repeats_goes_on_while_it_compiles_and_is_then_taken_over(mo
 
 def test_only_the_part_that_repeats_is_compiled(cheap):
     width = next(_widths)
-    reference, model = twins(nn.Sequential(*(nn.Linear(width, width) for _ in range(150))))
+    layers = (m for _ in range(60) for m in (nn.Linear(width, width), *[nn.Softsign()] * 2))
+    reference, model = twins(nn.Sequential(*layers))
 
     def generate(model, device):
         history = torch.ones(1, width).to(device)
@@ -124,6 +125,28 @@ def test_only_the_part_that_repeats_is_compiled(cheap):
         assert_close(generate(model, XLA), generate(reference, "cpu"))
     assert compiles() == 1
     assert programs_run() >= 10
+
+
+def test_a_long_program_starts_with_no_openmp_thread_spinning_beside_it():
+    run_python(
+        """
+        import os, torch, torch_xlaplugin
+        torch.set_num_threads(3)
+        x = torch.ones(512, 512)
+        on_device = x.to("xla")
+        def threads():
+            return set(os.listdir("/proc/self/task"))
+        def threads_ended_by(step):
+            x.sin()
+            before = threads()
+            step().item()
+            return len(before - threads())
+        assert threads_ended_by(on_device[0].sum) == 0
+        assert threads_ended_by(lambda: (on_device @ on_device).sum()) == 2
+        assert torch.get_num_threads() == 3 and (x @ x).min() == 512
+        """,
+        XLA_EXECUTION="compile",
+    )
 
 
 def test_layers_between_new_calls_stay_interpreted_however_large_their_weights(cheap):

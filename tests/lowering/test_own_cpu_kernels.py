@@ -163,3 +163,38 @@ def test_short_attention_spreads_what_is_not_finite_as_eager_does(value):
     found = F.scaled_dot_product_attention(*to(XLA, (q, k, v)), enable_gqa=True)
     scores = q @ k.repeat_interleave(2, 1).mT / 8**0.5
     assert_close(found, scores.softmax(-1) @ v.repeat_interleave(2, 1), rtol=1e-4, atol=1e-4)
+
+
+def normalized(x, grad, weight, bias, rank=1):
+    leaves = [each.requires_grad_() for each in (x, weight, bias) if each is not None]
+    y = F.layer_norm(x, x.shape[-rank:], weight, bias)
+    return y, *torch.autograd.grad(y, leaves, grad)
+
+
+@pytest.mark.parametrize(
+    ("shape", "rank", "given", "offset"),
+    [
+        ((7, 131, 96), 1, (True, True), 0),
+        ((500, 21), 1, (True, False), 100),
+        ((90, 7, 19), 2, (False, True), 0),
+        ((1, 8192), 1, (False, False), -3),
+    ],
+)
+def test_layer_norm_is_as_near_the_truth_as_float32_allows(shape, rank, given, offset):
+    x, grad = torch.randn(2, *shape)
+    operands = x + offset, grad, *(torch.randn(shape[-rank:]) if has else None for has in given)
+    found = [each.cpu().double() for each in normalized(*to(XLA, operands), rank)]
+    assert calls("layer_norm") and calls("layer_norm_backward")
+    wide = [None if each is None else each.double() for each in operands]
+    for actual, expected in zip(found, normalized(*wide, rank), strict=True):
+        bound = 1e-6 * (1 + abs(offset) / 10) * expected.abs().max().item()
+        assert_close(actual, expected, rtol=0, atol=bound)
+
+
+def test_layer_norm_of_rows_that_are_constant_or_not_finite():
+    x, grad = torch.randn(2, 300, 37)
+    x[0], x[1, 0], x[2, 36], x[3, 5] = 1e6 / 3, torch.inf, torch.nan, -torch.inf
+    y, d_x = normalized(*to(XLA, (x, grad)), None, None)
+    expected = normalized(x, grad, None, None)
+    assert y[0].eq(0).all() and y[1:4].isnan().all() and d_x[1:4].isnan().all()
+    assert_close([y[4:], d_x[4:]], [each[4:] for each in expected], rtol=1e-4, atol=1e-5)

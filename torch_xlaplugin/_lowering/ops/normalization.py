@@ -16,6 +16,7 @@ from torch_xlaplugin._lowering.frontend.registry import (
     lowers,
 )
 from torch_xlaplugin._lowering.ops._common import Maybe, along, moments, only_wanted, summed
+from torch_xlaplugin._lowering.selection import replaceable
 
 RUNNING = "running_mean", "running_var"
 _BATCH_NORMS = aten.native_batch_norm, aten._native_batch_norm_legit.default
@@ -39,11 +40,35 @@ def _per_channel(x: Array, *vectors: Maybe) -> list[Any]:
     return [None if vector is None else along(vector, 1, x.ndim) for vector in vectors]
 
 
+def _given(*parameters: Maybe) -> list[Array]:
+    return [parameter for parameter in parameters if parameter is not None]
+
+
+@replaceable
+def normalize_layer(
+    x: Array, *parameters: Array, rank: int, eps: float, scales: bool
+) -> list[Array]:
+    """Normalises the last `rank` axes. `parameters` has the weight if it `scales`, and any bias."""
+    weight, bias, *_ = *[None] * (not scales), *parameters, None
+    mean, variance = moments(x, tuple(range(x.ndim - rank, x.ndim)))
+    scale = lax.rsqrt(variance + eps)
+    return [_affine((x - mean) * scale, weight, bias), mean, scale]
+
+
+@replaceable
+def normalize_layer_backward(
+    grad: Array, x: Array, mean: Array, scale: Array, weight: Maybe = None, *, rank: int
+) -> list[Array]:
+    dims, first = tuple(range(x.ndim)), x.ndim - rank
+    normal = (x - mean) * scale
+    d_input = _input_gradient(_affine(grad, weight, None), normal, scale, dims[first:])
+    return [d_input, *(summed(each, axes=dims[:first]) for each in (grad * normal, grad))]
+
+
 @lowers(aten.native_layer_norm, promote="widen")
 def layer_norm(x: Array, shape: list[int], weight: Maybe, bias: Maybe, eps: float) -> Any:
-    mean, variance = moments(x, tuple(range(x.ndim - len(shape), x.ndim)))
-    scale = lax.rsqrt(variance + eps)
-    return _affine((x - mean) * scale, weight, bias), mean, scale
+    parameters, scales = _given(weight, bias), weight is not None
+    return normalize_layer(x, *parameters, rank=len(shape), eps=eps, scales=scales)
 
 
 @lowers(aten.native_layer_norm_backward, promote="widen")
@@ -57,11 +82,8 @@ def layer_norm_backward(
     bias: Maybe,
     wanted: list[bool],
 ) -> list[Maybe]:
-    dims, first = tuple(range(x.ndim)), x.ndim - len(shape)
-    normal = (x - mean) * scale
-    d_input = _input_gradient(_affine(grad, weight, None), normal, scale, dims[first:])
-    sums = (summed(each, axes=dims[:first]) for each in (grad * normal, grad))
-    return only_wanted(wanted, d_input, *sums)
+    gradients = normalize_layer_backward(grad, x, mean, scale, *_given(weight), rank=len(shape))
+    return only_wanted(wanted, *gradients)
 
 
 @lowers(*_BATCH_NORMS, promote="widen", writes=RUNNING)
