@@ -15,7 +15,7 @@ constexpr size_t kMaxCalls = 1 << 14;
 constexpr int32_t kNotableCalls = 48;
 constexpr int64_t kNotableNs = 500'000;
 
-// What it costs to start a program in the middle of eager calls, and to wait for its results.
+// What it costs to start a program among eager calls, and to pass values between the two.
 constexpr int64_t kHandoverNs = 1'000'000;
 
 // A call is rare if this many notable segments have gone by without it.
@@ -209,13 +209,14 @@ std::shared_ptr<OpLog> end_segment(bool wanted) {
 bool OpLog::gains_by(const HotTrace& part) const {
   std::unordered_set<Entry*> entries = entries_of(calls, part);
   int64_t gain = 0;
-  for (bool follows = false; const Call& call : calls) {
+  bool follows = false, is_whole = true;
+  for (const Call& call : calls) {
     if (!call.entry) continue;
     bool is_recorded = entries.contains(call.entry.get());
-    gain += is_recorded ? call.entry->saved_ns : follows ? -kHandoverNs : 0;
-    follows = is_recorded;
+    gain += is_recorded ? call.entry->saved_ns - (follows ? 0 : kHandoverNs) : 0;
+    is_whole &= follows = is_recorded;
   }
-  return gain > 0;
+  return is_whole || gain > 0;
 }
 
 void OpLog::promote(const HotTrace& part) const {

@@ -39,7 +39,7 @@ struct OpLog {
   void promote(const HotTrace& part) const;
 
   // Whether promoting `part` would shorten this segment. Its calls would be recorded wherever they
-  // occur, and each eager call after a recorded one would have to wait for a program.
+  // occur, and each run of them between eager calls would be a program of its own.
   bool gains_by(const HotTrace& part) const;
 
   // The graph that computes the final values of `wanted` cells, or with none, that of the whole

@@ -12,6 +12,10 @@ namespace {
 constexpr int64_t kCallNs = 4000;  // The cost of the smallest call.
 constexpr int64_t kMaxSmallNs = 200'000;
 
+// A program saves the overhead of a typical call. Fusion gains nothing on operands so small that
+// they stay in the cache.
+constexpr int64_t kSavedCallNs = 8000, kCachedNs = 100'000;
+
 // Roughly the rates of two cores. Only the ratio to `cost_ns` in `_executor/costs.py` matters.
 constexpr double kBytesPerNs = 10, kMultiplyAddsPerNs = 40;
 
@@ -55,7 +59,7 @@ int64_t saved_ns(const Description& call, int64_t work_ns) {
   std::string_view name = call.op.operator_name().name;
   // A program calls the same matmul and convolution kernels, and fuses only the rest.
   bool is_same = name.ends_with("mm") || name.starts_with("aten::convolution");
-  return kCallNs + (is_same ? 0 : (work_ns - kCallNs) / 4);
+  return kSavedCallNs + (is_same ? 0 : std::max<int64_t>(work_ns - kCachedNs, 0) / 4);
 }
 
 int64_t sized_work_ns(const Signature& node) {

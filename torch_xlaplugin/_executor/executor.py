@@ -191,8 +191,6 @@ class Executor:
         sizes: list[np.ndarray],
     ) -> None:
         launch.forget_unread()
-        if program.needs_the_cores:
-            _C.pause_openmp()
         graph, packing_plan = program.graph, program.target.packing_plan
         with jax.enable_x64(True), _as_refusal:
             spared = {}
@@ -204,6 +202,8 @@ class Executor:
                 arguments = program.target.arguments(launch, inputs + sizes)
             if not program.target.announce(executable):
                 executable = program.unmerged(self.compiler)
+            if program.needs_the_cores:
+                _C.pause_openmp()  # Gathering the inputs may have run one of ATen's kernels.
             started = events.now()
             outputs = program.target.start(executable, [*arguments, *program.pack(launch.scalars)])
             if spared:
