@@ -12,6 +12,7 @@
 #include <ATen/ops/from_blob.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/util/Synchronized.h>
+#include <unistd.h>
 #include <xla/ffi/api/ffi.h>
 
 #include <bit>
@@ -45,6 +46,7 @@ class SingleThreaded {
 };
 
 constexpr int64_t kSliceBytes = 1 << 19;
+const pid_t first_process = getpid();
 
 auto& kernel_errors = *new c10::Synchronized<std::unordered_map<std::string, std::string>>;
 
@@ -268,7 +270,9 @@ ffi::Future call_aten(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Re
 
 void pause_openmp() {
   constexpr int kSoftly = 1;  // `omp_pause_soft`, which keeps the settings.
-  if (omp_pause_resource_all) omp_pause_resource_all(kSoftly);
+  // After a fork, libgomp would wait for ever for the parent's threads.
+  bool may_have_team = at::get_num_threads() > 1 && getpid() == first_process;
+  if (omp_pause_resource_all && may_have_team) omp_pause_resource_all(kSoftly);
 }
 
 std::string kernel_error(const std::string& op) {

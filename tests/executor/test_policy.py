@@ -149,6 +149,23 @@ def test_a_long_program_starts_with_no_openmp_thread_spinning_beside_it():
     )
 
 
+def test_a_forked_child_does_not_wait_for_its_parents_openmp_threads():
+    run_python(
+        """
+        import os, signal, torch
+        torch.set_num_threads(3)
+        x = torch.ones(512, 512).exp()
+        if os.fork():
+            raise SystemExit(bool(os.wait()[1]))
+        signal.alarm(120)
+        torch.set_num_threads(1)
+        import torch_xlaplugin
+        assert (x.to("xla") @ x.to("xla")).amin().item() > 512
+        """,
+        XLA_EXECUTION="compile",
+    )
+
+
 def test_layers_between_new_calls_stay_interpreted_however_large_their_weights(cheap):
     """As in a decoder with a growing cache. Its last layer and its head end the segment."""
     weight, length = torch.randn(2048, 2048).to(XLA), itertools.count(1)
