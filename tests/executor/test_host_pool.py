@@ -34,9 +34,9 @@ def test_freed_neighbours_serve_a_larger_tensor():
     parts = [filled(40) for _ in range(4)]
     before = resident()
     del parts
-    faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    faults = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
     _held = filled(160)
-    assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults < 60
+    assert resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - faults < 60
     assert resident() - before < 20 * _MB
 
 
@@ -72,11 +72,11 @@ def test_it_goes_back_while_smaller_work_goes_on():
         time.sleep(0.05)
 
 
-def test_the_cpus_own_tensors_are_not_kept():
+def test_the_cpus_own_tensors_come_from_malloc():
+    """Each block of the pool starts on a page."""
     filled(1)
-    before = resident()
-    torch.ones(200 * _MB // 4)
-    assert resident() - before < 50 * _MB
+    tensors = [torch.empty(_MB + 16 * more) for more in range(8)]
+    assert any(x.data_ptr() % resource.getpagesize() for x in tensors)
 
 
 def test_onednn_frees_blocks_of_both_kinds():

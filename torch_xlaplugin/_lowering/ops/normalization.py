@@ -49,7 +49,8 @@ def normalize_layer(
     x: Array, *parameters: Array, rank: int, eps: float, scales: bool
 ) -> list[Array]:
     """Normalises the last `rank` axes. `parameters` has the weight if it `scales`, and any bias."""
-    weight, bias, *_ = *[None] * (not scales), *parameters, None
+    weight = parameters[0] if scales else None
+    bias = parameters[-1] if len(parameters) > scales else None
     mean, variance = moments(x, tuple(range(x.ndim - rank, x.ndim)))
     scale = lax.rsqrt(variance + eps)
     return [_affine((x - mean) * scale, weight, bias), mean, scale]

@@ -94,7 +94,7 @@ def survivors(
 
 def row_seeds(seed: Array, shape: tuple[int, ...]) -> Array:
     """For each row of the mask of `survivors`, the seed that draws that row alone."""
-    start, rows, columns = seed if seed.ndim else (seed, *shape[-2:])
+    start, (rows, columns) = (seed[0], seed[1:]) if seed.ndim else (seed, shape[-2:])
     matrices = jnp.arange(math.prod(shape[:-2]), dtype=jnp.int64).reshape(*shape[:-2], 1)
     return start + (matrices * rows + jnp.arange(shape[-2])) * columns * _STEP.view(np.int64)
 
