@@ -10,7 +10,8 @@
 namespace xlaplugin {
 namespace {
 
-using Results = std::tuple<at::Tensor&, at::Tensor&, at::Tensor&>;
+// Not references, which a boxed call in torch 2.11 would read after it has dropped the arguments.
+using Results = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
 
 // A parameter's gradient is summed over so many rows at a time, which bounds its rounding error.
 constexpr int64_t kRowsInASum = 64;
